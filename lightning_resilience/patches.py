@@ -1,0 +1,42 @@
+"""Wrappers on other libraries' objects that last for one Trainer call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches:
+    """Remembers what it replaced, so that `undo` leaves no trace."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def around(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Send calls of `target.name` to `wrapper`, which gets the original as its first argument."""
+        own = vars(target).get(name, _ABSENT)
+        setattr(target, name, partial(wrapper, getattr(target, name)))
+        self.on_undo(partial(delattr, target, name) if own is _ABSENT else partial(setattr, target, name, own))
+
+    def before(self, target: object, name: str, action: Callable[[], object]) -> None:
+        def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            action()
+            return original(*args, **kwargs)
+
+        self.around(target, name, wrapper)
+
+    def after(self, target: object, name: str, action: Callable[[], object]) -> None:
+        def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            action()
+            return result
+
+        self.around(target, name, wrapper)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
