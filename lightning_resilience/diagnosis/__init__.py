@@ -1,0 +1,1 @@
+"""Evidence in, `Incident` out. Nothing here needs torch or a process."""

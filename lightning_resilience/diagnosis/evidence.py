@@ -1,0 +1,89 @@
+"""What is known about each rank when something goes wrong."""
+
+import json
+import re
+import traceback
+from dataclasses import asdict, dataclass
+from typing import Literal, NamedTuple
+
+from lightning_resilience.diagnosis.stacks import Frame, parse_traceback
+
+# The errors that a rank gets because *another* rank is gone or late.
+_LOST_PEER = re.compile(
+    r"gloo/transport/.*(closed by peer|reset by peer|Broken pipe|Timed out|Socket (unexpectedly )?closed|Read error)"
+    r"|connectFullMesh|monitoredBarrier|ncclRemoteError|NCCL communicator was aborted|remote process exited",
+    re.IGNORECASE,
+)
+_LOST_STORE = ("DistNetworkError", "DistStoreError")
+_LONGEST_MESSAGE = 500
+_LONGEST_TRACEBACK = 20_000
+
+Condition = Literal["responsive", "finished", "silent", "stopped", "exited"]
+
+
+class Alarm(NamedTuple):
+    """Why the ranks were asked for evidence. `standstill` means that every rank is past its deadline."""
+
+    reason: Literal["error", "exit", "deadline", "standstill", "signal"]
+    rank: int
+
+
+@dataclass(frozen=True)
+class Error:
+    type: str
+    message: str
+    traceback: str
+    follows_from_peer: bool = False
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rank: int
+    host: str
+    condition: Condition = "responsive"
+    phase: str = "startup"
+    step: int = 0
+    elapsed: float = 0.0
+    limit: float = 0.0
+    #: The `Timeouts` field whose default set `limit`; empty when the user chose it.
+    default_timeout: str = ""
+    #: The newest bookmark that the rank has taken or begun.
+    bookmark: int = -1
+    #: How many operations it has started in the default process group.
+    collectives: int = 0
+    waits_in: str | None = None
+    frames: tuple[Frame, ...] = ()
+    error: Error | None = None
+    #: As in `subprocess`: negative for a signal.
+    exit_status: int | None = None
+    #: A request to stop that this rank received.
+    signal: int | None = None
+
+    @property
+    def raised(self) -> bool:
+        """Whether the rank has an error of its own."""
+        return self.error is not None and not self.error.follows_from_peer
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Evidence":
+        fields = json.loads(data)
+        fields["frames"] = tuple(Frame(*frame) for frame in fields["frames"])
+        fields["error"] = fields["error"] and Error(**fields["error"])
+        return cls(**fields)
+
+
+def describe_exception(exception: BaseException, *, has_peers: bool) -> tuple[Error, tuple[Frame, ...]]:
+    """The exception as plain data, and the stack that raised it."""
+    details = traceback.TracebackException.from_exception(exception)
+    name, message = type(exception).__name__, str(details).strip()
+    frames = tuple(Frame(entry.filename, entry.lineno or 0, entry.name, entry.line or "") for entry in details.stack)
+    follows = has_peers and isinstance(exception, RuntimeError) and (name in _LOST_STORE or _LOST_PEER.search(message))
+    headline = message.partition("\n")[0]
+    if "Original Traceback" in message:  # torch passes on a DataLoader worker's error as text
+        frames += parse_traceback(message)
+        headline = message.rpartition("\n")[2].removeprefix(f"{name}: ") + " (in a DataLoader worker)"
+    text = "".join(details.format()).rstrip()[-_LONGEST_TRACEBACK:]
+    return Error(name, headline[:_LONGEST_MESSAGE], text, bool(follows)), frames

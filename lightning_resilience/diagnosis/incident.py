@@ -1,0 +1,51 @@
+"""The verdict on one failure, as it is printed and stored."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+FORMAT = 1
+
+Kind = Literal["exception", "killed", "hang", "desync", "unreachable", "preempted", "unknown"]
+
+
+@dataclass(frozen=True)
+class Incident:
+    kind: Kind
+    culprit_ranks: list[int]
+    phase: str
+    step: int
+    summary: str
+    time: float
+    host: str | None = None
+    #: The user's own line, as "file:line in function: code".
+    line: str | None = None
+    error_type: str | None = None
+    traceback: str | None = None
+    #: What the job exits with if this incident ends it.
+    exit_status: int = 1
+    #: The `Timeouts` field whose default deadline fired.
+    default_timeout: str | None = None
+    #: One entry for each rank that anything is known about.
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+
+    def headline(self) -> list[str]:
+        return [self.summary, *([f"  {self.line}"] if self.line else [])]
+
+    def last_words(self, closing: str) -> list[str]:
+        """The traceback comes first, because the last lines of a log are the ones that get read."""
+        return [*([self.traceback] if self.traceback else []), *self.headline(), closing]
+
+    def repeats(self, earlier: "Incident") -> bool:
+        """Whether both are the same exception at the same place."""
+        same_place = (self.error_type, self.line) == (earlier.error_type, earlier.line)
+        return self.kind == earlier.kind == "exception" and same_place
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes | str) -> "Incident":
+        fields = json.loads(data)
+        del fields["format"]
+        return cls(**fields)

@@ -1,0 +1,167 @@
+"""Turns the ranks' evidence into an `Incident`."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_resilience.console import name_ranks
+from lightning_resilience.diagnosis.evidence import Alarm, Evidence
+from lightning_resilience.diagnosis.incident import Incident, Kind
+from lightning_resilience.diagnosis.stacks import format_stack, users_frame
+
+# Ranks that hang together reach their deadlines a moment apart.
+_SAME_DEADLINE = 1.0
+_MOST_WAITING_GROUPS = 3
+
+
+def judge(
+    alarm: Alarm, evidence: Sequence[Evidence], *, world_size: int, now: float, lost_store_host: int | None = None
+) -> Incident:
+    """Name the cause. `evidence` is in rank order and not empty; a rank that is not in it could not be reached."""
+    missing = sorted(set(range(world_size)) - {rank.rank for rank in evidence})
+    exited = [rank for rank in evidence if rank.condition == "exited"]
+    # A signal to a process group also kills DataLoader workers, so an error beside a signal follows from it.
+    raised = [rank for rank in evidence if rank.raised and rank.signal is None]
+    signalled = [rank for rank in evidence if rank.signal is not None]
+
+    if exited:  # before signals: torchrun sends SIGTERM to the survivors of a death
+        incident = _killed(exited, now)
+    elif raised:
+        incident = _exception(raised, now)
+    elif alarm.reason == "deadline" or (alarm.reason == "standstill" and not missing):
+        incident = _hang(alarm, evidence, now)
+    elif missing and not (alarm.reason == "signal" and signalled):
+        incident = _unreachable(missing, lost_store_host, evidence[0], now)
+    elif signalled:
+        incident = _preempted(signalled, now)
+    else:
+        incident = _unknown(evidence, now)
+    return replace(incident, ranks=[_overview(rank) for rank in evidence])
+
+
+def missing_at_startup(missing: Sequence[int], seconds: float, now: float, *, default: bool) -> Incident:
+    summary = f"{name_ranks(missing)} did not reach the Trainer call within {seconds:.0f} s of the others"
+    return Incident("hang", list(missing), "startup", 0, summary, now, default_timeout="startup" if default else None)
+
+
+def signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def _overview(rank: Evidence) -> dict[str, object]:
+    frame = users_frame(rank.frames)
+    fields = ("rank", "host", "condition", "phase", "step", "waits_in")
+    return {name: getattr(rank, name) for name in fields} | {"line": frame and str(frame)}
+
+
+def _blame(kind: Kind, culprits: Sequence[Evidence], deed: str, detail: str, now: float) -> Incident:
+    first = culprits[0]
+    ranks = sorted(rank.rank for rank in culprits)
+    hosts = list(dict.fromkeys(rank.host for rank in culprits))
+    where = ", ".join(hosts[:3]) + (", ..." if len(hosts) > 3 else "")
+    summary = f"{name_ranks(ranks)} ({where}) {deed} in {first.phase} at step {first.step}{detail}"
+    frame = users_frame(first.frames)
+    stack = f"Stack of rank {first.rank} (most recent call last):\n{format_stack(first.frames)}"
+    return Incident(
+        kind,
+        ranks,
+        first.phase,
+        first.step,
+        summary,
+        now,
+        host=first.host,
+        line=frame and str(frame),
+        traceback=stack if first.frames else None,
+    )
+
+
+def _killed(exited: Sequence[Evidence], now: float) -> Incident:
+    status = exited[0].exit_status
+    if status is None:
+        return _blame("killed", exited, "died", "", now)
+    if status >= 0:
+        return replace(_blame("killed", exited, f"exited with status {status}", "", now), exit_status=status or 1)
+    hint = ": by a person, a scheduler or the kernel's out-of-memory killer" if -status == signal.SIGKILL else ""
+    return replace(_blame("killed", exited, f"died of {signal_name(-status)}", hint, now), exit_status=128 - status)
+
+
+def _exception(raised: Sequence[Evidence], now: float) -> Incident:
+    error = raised[0].error
+    assert error is not None
+    incident = _blame("exception", raised, f"raised {error.type}", error.message and f": {error.message}", now)
+    return replace(incident, error_type=error.type, traceback=error.traceback)
+
+
+def _hang(alarm: Alarm, evidence: Sequence[Evidence], now: float) -> Incident:
+    culprits = _late_ranks(alarm, evidence)
+    waiting = _waiting(evidence, culprits)
+    if not culprits:
+        first = evidence[0]
+        what = f"rank {alarm.rank} passed its deadline" if alarm.reason == "deadline" else "no rank made progress"
+        summary = f"{what} in {first.phase} at step {first.step}, and the cause is unknown{waiting}"
+        ranks = [alarm.rank] if alarm.reason == "deadline" else []
+        return Incident("hang", ranks, first.phase, first.step, summary, now, default_timeout=first.default_timeout)
+    first = culprits[0]
+    why = {
+        "stopped": ", and its process is stopped (SIGSTOP)",
+        "silent": ", and none of its threads runs (native code may hold the GIL)",
+    }.get(first.condition, "")
+    incident = _blame("hang", culprits, "hung", f": no progress for {first.limit:g} s{why}{waiting}", now)
+    return replace(incident, default_timeout=first.default_timeout or None)
+
+
+def _late_ranks(alarm: Alarm, evidence: Sequence[Evidence]) -> list[Evidence]:
+    present = [rank for rank in evidence if rank.condition != "finished"]
+    fewest = min(rank.collectives for rank in evidence)
+    behind = [rank for rank in present if rank.collectives == fewest]
+    busy = [rank for rank in present if rank.waits_in is None]
+    busy_and_behind = [rank for rank in behind if rank.waits_in is None]
+    if alarm.reason == "deadline":
+        overdue = [rank for rank in busy_and_behind if rank.elapsed > max(rank.limit - _SAME_DEADLINE, rank.limit / 2)]
+        named = [rank for rank in present if rank.rank == alarm.rank]
+        return named + [rank for rank in overdue if rank.rank != alarm.rank and named]
+    # On a GPU a rank waits wherever it next reads a tensor, so the counts outweigh the stacks.
+    someone_is_ahead = len(behind) < len(present)
+    return busy_and_behind or busy or (behind if someone_is_ahead else [])
+
+
+def _waiting(evidence: Sequence[Evidence], culprits: Sequence[Evidence]) -> str:
+    blamed = {rank.rank for rank in culprits}
+    groups = defaultdict(list)
+    for rank in evidence:
+        if rank.waits_in and rank.rank not in blamed:
+            groups[rank.waits_in].append(rank.rank)
+    return "".join(
+        f"; {name_ranks(ranks)} {'waits' if len(ranks) == 1 else 'wait'} in {operation}"
+        for operation, ranks in list(groups.items())[:_MOST_WAITING_GROUPS]
+    )
+
+
+def _unreachable(missing: list[int], lost_store_host: int | None, witness: Evidence, now: float) -> Incident:
+    when = f"in {witness.phase} at step {witness.step}"
+    if lost_store_host in missing:  # without the store no other host can answer, healthy or not
+        missing = [lost_store_host]
+        summary = f"rank {lost_store_host} and the store on its host stopped answering {when}"
+    else:
+        summary = f"{name_ranks(missing)} stopped answering {when}"
+    return Incident("unreachable", missing, witness.phase, witness.step, summary, now)
+
+
+def _preempted(signalled: Sequence[Evidence], now: float) -> Incident:
+    first = signalled[0]
+    assert first.signal is not None
+    ranks = name_ranks(rank.rank for rank in signalled)
+    summary = f"{ranks} received {signal_name(first.signal)} in {first.phase} at step {first.step}: stopping"
+    status = 1 if first.signal == signal.SIGINT else 128 + first.signal  # stock Lightning exits with 1 on Ctrl-C
+    return Incident("preempted", [], first.phase, first.step, summary, now, exit_status=status)
+
+
+def _unknown(evidence: Sequence[Evidence], now: float) -> Incident:
+    witness = next((rank for rank in evidence if rank.error), evidence[0])
+    error = witness.error
+    detail = f": {error.type}: {error.message}" if error else ""
+    summary = f"communication failed in {witness.phase} at step {witness.step}, though every rank is alive{detail}"
+    return Incident(
+        "unknown", [], witness.phase, witness.step, summary, now, traceback=error.traceback if error else None
+    )
