@@ -1,0 +1,1 @@
+"""Phases, deadlines, heartbeats and the watchdog."""

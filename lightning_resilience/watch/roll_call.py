@@ -1,0 +1,118 @@
+"""Waits until every rank has reached a Trainer call, and says which are missing meanwhile."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lightning_resilience.console import name_ranks, say
+from lightning_resilience.watch.board import polls
+from lightning_resilience.watch.node import node_identity
+from lightning_resilience.watch.processes import ProcessId
+from lightning_resilience.watch.store import StoreLink
+
+REMINDER_INTERVAL = 30.0
+
+
+class Roll(NamedTuple):
+    #: Unique to this call of this attempt, so that no key of an earlier one is ever read.
+    token: str
+    #: The ranks on this host.
+    processes: dict[int, ProcessId]
+    #: What rank 0 had to tell everyone.
+    notice: dict[str, Any]
+
+
+class RanksMissing(Exception):
+    def __init__(self, ranks: Sequence[int], *, speaks: bool) -> None:
+        super().__init__(f"{name_ranks(ranks)} did not arrive")
+        self.ranks = ranks
+        #: Whether this rank is the one to report it.
+        self.speaks = speaks
+
+
+def solo_roll(notice: dict[str, Any]) -> Roll:
+    return Roll(secrets.token_hex(8), {0: ProcessId.of(os.getpid())}, notice)
+
+
+def call_roll(
+    store: StoreLink, world_size: int, notice: dict[str, Any], seconds: float, known: Mapping[int, ProcessId]
+) -> Roll:
+    """Rank 0's side. Under torchrun the store keeps the keys of earlier attempts, hence the token and the nonces.
+
+    `known` are processes of this job that are known already. If one of them has exited, waiting is pointless.
+    """
+    own = solo_roll(notice)
+    answers = {0: {"nonce": "", "node": node_identity(), "process": own.processes[0]}}
+    missing = list(range(1, world_size))
+    store.put("roll", own.token.encode())
+    reminders = 0
+    for waited in polls(seconds):
+        found = store.get([f"here/{rank}" for rank in missing]) if missing else []
+        for rank, data in zip(missing, found or [], strict=False):
+            if data and (answer := json.loads(data))["token"] == own.token:
+                answers[rank] = answer
+        missing = [rank for rank in missing if rank not in answers]
+        if not missing:
+            break
+        _check_alive(store, known)
+        if waited // REMINDER_INTERVAL > reminders:
+            reminders += 1
+            _remind(missing, waited, seconds)
+    else:
+        store.put("roll-closed", own.token.encode())
+        raise RanksMissing(missing, speaks=True)
+    nodes: dict[object, dict[int, Any]] = {}
+    for rank, answer in answers.items():
+        nodes.setdefault(answer["node"], {})[rank] = answer["process"]
+    for rank, answer in answers.items():
+        welcome = {"nonce": answer["nonce"], "processes": nodes[answer["node"]], "notice": notice}
+        store.put(f"welcome/{rank}", json.dumps(welcome).encode())
+    store.put("roll-closed", own.token.encode())
+    store.get(["roll"])  # returns once the store has taken the welcomes
+    return own._replace(processes={rank: ProcessId(*ids) for rank, ids in nodes[answers[0]["node"]].items()})
+
+
+def answer_roll(store: StoreLink, rank: int, seconds: float, known: Mapping[int, ProcessId]) -> Roll:
+    """The side of every other rank."""
+    nonce, token, reminders = secrets.token_hex(8), "", 0
+    rank_zero_is_calling = False
+
+    def speaks(occasion: object) -> bool:
+        # Rank 0 speaks if it is there. Without the store the others can't know of each other, so each does.
+        if rank_zero_is_calling:
+            return False
+        own = str(rank).encode()
+        return store.put_once(f"speaker/{token}/{occasion}", own) in (own, None)
+
+    # Rank 0 knows who is missing, so it gets the time to give up first.
+    for waited in polls(seconds + 2):
+        values = store.get(["roll", f"welcome/{rank}", "roll-closed"])
+        if values is not None:
+            if values[1] and (welcome := json.loads(values[1]))["nonce"] == nonce:
+                processes = {int(peer): ProcessId(*ids) for peer, ids in welcome["processes"].items()}
+                return Roll(bytes.fromhex(token).hex(), processes, welcome["notice"])
+            rank_zero_is_calling = rank_zero_is_calling or values[0] != values[2]
+            if values[0].decode() != token:
+                token = values[0].decode()
+                answer = {"token": token, "nonce": nonce, "node": node_identity(), "process": ProcessId.of(os.getpid())}
+                store.put(f"here/{rank}", json.dumps(answer).encode())
+        if waited > 1 or store.lost:  # until then a welcome may be on its way from a rank that has just left
+            _check_alive(store, known)
+        if waited // REMINDER_INTERVAL > reminders:
+            reminders += 1
+            if speaks(reminders):
+                _remind([0], waited, seconds)
+    raise RanksMissing([0], speaks=speaks("last"))
+
+
+def _check_alive(store: StoreLink, known: Mapping[int, ProcessId]) -> None:
+    if gone := [rank for rank, process in known.items() if process.state() == "exited"]:
+        raise RuntimeError(f"This Trainer call needs every rank, but {name_ranks(gone)} exited before it began.")
+    if store.lost:
+        raise RuntimeError("This Trainer call needs every rank, but the process that hosts the store has exited.")
+
+
+def _remind(missing: Sequence[int], waited: float, seconds: float) -> None:
+    say(f"start-up: still waiting for {name_ranks(missing)} after {waited:.0f} s (the limit is {seconds:g} s)")

@@ -1,0 +1,86 @@
+"""Gets the Python stack of a thread, or of a process that runs no Python any more."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from lightning_resilience.diagnosis.stacks import Frame, loads_a_batch, parse_dump, waits_for_loader
+from lightning_resilience.patches import Patches
+
+# Ignored by default, so it harms no process that has stopped listening.
+_DUMP_SIGNAL = signal.SIGURG
+_PATIENCE = 0.3
+
+
+def enable_dumps(path: Path, is_condemned: Callable[[], bool], patches: Patches) -> None:
+    """Write this process's stacks to `path` on request and on a crash. Forked DataLoader workers inherit this."""
+    process = os.getpid()
+
+    def stay_put(number: int, frame: object) -> None:
+        # A stopped rank is continued only for its stack. It must not train on while the others save.
+        while os.getpid() == process and is_condemned():
+            time.sleep(1)
+
+    if threading.current_thread() is threading.main_thread():
+        previous = signal.signal(_DUMP_SIGNAL, stay_put)
+        patches.on_undo(lambda: signal.signal(_DUMP_SIGNAL, previous))
+    file = path.open("ab")
+    patches.on_undo(file.close)
+    patches.on_undo(_report_crashes_on_console if faulthandler.is_enabled() else faulthandler.disable)
+    patches.on_undo(lambda: faulthandler.unregister(_DUMP_SIGNAL))
+    faulthandler.enable(file)
+    faulthandler.register(_DUMP_SIGNAL, file, chain=True)
+
+
+def _report_crashes_on_console() -> None:
+    faulthandler.enable(2)
+
+
+def request_stack(pid: int, path: Path, *, wake: bool = True) -> tuple[Frame, ...]:
+    """The main thread's stack of a process that dumps to `path`."""
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(0, os.SEEK_END)
+        os.kill(pid, _DUMP_SIGNAL)
+        if wake:
+            os.kill(pid, signal.SIGCONT)
+        dump, give_up = b"", time.monotonic() + _PATIENCE
+        while time.monotonic() < give_up:
+            time.sleep(0.03)
+            more = file.read()
+            if dump and not more:
+                break
+            dump += more
+        return parse_dump(dump.decode())
+    return ()
+
+
+def stack_of_thread(thread: int) -> list[Frame]:
+    frames = []
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def full_stack(thread: int, dumps: Path) -> tuple[Frame, ...]:
+    """The thread's stack with its source lines, continued into the DataLoader worker that it waits for."""
+    frames = tuple(frame.with_code() for frame in stack_of_thread(thread))
+    if waits_for_loader(frames):
+        give_up = time.monotonic() + 2 * _PATIENCE
+        for worker in multiprocessing.active_children():
+            if worker.pid is None or time.monotonic() > give_up:
+                break
+            stack = request_stack(worker.pid, dumps, wake=False)
+            # A forked worker's stack begins with a copy of its parent's.
+            own = stack[next((i for i, frame in enumerate(stack) if frame.function == "_worker_loop"), len(stack)) :]
+            if loads_a_batch(own):
+                return frames + own
+    return frames

@@ -1,0 +1,131 @@
+"""Every use of torch's private API."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_resilience.patches import Patches
+
+
+def collectives_started() -> int:
+    """The number of operations that this rank has begun in the default group."""
+    group: Any = distributed_c10d.GroupMember.WORLD
+    with suppress(RuntimeError):  # a back end that does not count
+        return int(group._get_sequence_number_for_group()) if group else 0
+    return 0
+
+
+def default_store() -> Any:
+    return distributed_c10d._get_default_store()
+
+
+def provide_store(open_store: Callable[[], Any], rank: int, world_size: int, patches: Patches) -> None:
+    """Make `init_process_group` use our store in place of the one that it would find in the environment."""
+    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+    original = handlers["env"]
+
+    def handler(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
+        yield open_store(), rank, world_size
+
+    handlers["env"] = handler
+    patches.on_undo(lambda: handlers.update(env=original))
+
+
+def install_backstop(seconds: float, usual: timedelta, patches: Patches) -> None:
+    """Raise the timeout of every process group, present or future, and of their store.
+
+    `send` and `recv` keep the timeout of their group's creation, so new groups must be created with it.
+    Outside a Trainer call no watchdog runs, so afterwards each group gets its own timeout back.
+    """
+    backstop = timedelta(seconds=seconds)
+
+    def lift(group: Any, own: timedelta) -> None:
+        _set_timeout(group, max(own, backstop))
+        patches.on_undo(lambda: _set_timeout(group, own))
+
+    def create_group(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        own = options.get("timeout") or usual
+        group, store = original(*args, **(options | {"timeout": max(own, backstop)}))
+        lift(group, own)
+        return group, store
+
+    for group in list(distributed_c10d._world.pg_map):
+        lift(group, _timeout_of(group) or usual)
+    patches.around(distributed_c10d, "_new_process_group_helper", create_group)
+
+
+def _timeout_of(group: Any) -> timedelta | None:
+    with suppress(RuntimeError, AttributeError, IndexError):  # only gloo and NCCL tell
+        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+        return timeout
+    return None
+
+
+def _set_timeout(group: Any, timeout: timedelta) -> None:
+    if group in distributed_c10d._world.pg_map:  # not if it was destroyed, or this rank is no member
+        with suppress(RuntimeError):  # a back end without timeouts
+            group.set_timeout(timeout)
+        distributed_c10d._world.pg_map[group][1].set_timeout(timeout)
+
+
+def no_collectives() -> AbstractContextManager[object]:
+    """Makes any collective in this thread raise, where it would otherwise wait for ranks that never join it."""
+    return _NoCollectives()  # type: ignore[no-untyped-call]
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("it communicates with other ranks")
+        return func(*args, **(kwargs or {}))
+
+
+def write_counts(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Counters that in-place operations raise, except those through `.data`."""
+    return [tensor._version for tensor in tensors]
+
+
+def lay_out_buckets(model: DistributedDataParallel, order: Sequence[torch.Tensor]) -> None:
+    """Make DDP arrange its gradient buckets as after a first step whose gradients arrived in `order`.
+
+    From three ranks up the arrangement decides the order of the sums, and so the last bits of the result.
+    This is a collective, and runs none of the model's code.
+    """
+    model.reducer.prepare_for_backward([])
+    with torch.enable_grad():
+        views = [parameter.view_as(parameter) for parameter in reversed(order)]  # autograd runs the newest first
+        torch.autograd.backward(views, [view.new_zeros(()).expand_as(view) for view in views])
+    model.reducer._rebuild_buckets()
+    model.zero_grad()
+
+
+def reduced_parameters(model: DistributedDataParallel) -> list[torch.Tensor] | None:
+    """The parameters in DDP's buckets, or None if `lay_out_buckets` can't serve this model."""
+    parameters, sparse = model._build_params_for_reducer()
+    return None if model.static_graph or any(sparse) else list(parameters)
+
+
+def skip_indices(loader: object, iterator: Any, batches: int) -> bool:
+    """Move a plain DataLoader's iterator on without loading anything. False if that is not possible."""
+    if type(loader) is not DataLoader or loader.num_workers or isinstance(loader.dataset, IterableDataset):
+        return False
+    for _ in range(batches):
+        next(iterator._sampler_iter, None)
+    return True
+
+
+def has_live_workers(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and loader._iterator is not None
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()

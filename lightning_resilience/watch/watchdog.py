@@ -1,0 +1,230 @@
+"""The thread on each rank that beats, keeps time, and raises the alarm."""
+
+import json
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from lightning_resilience.console import say
+from lightning_resilience.diagnosis.evidence import Alarm
+from lightning_resilience.diagnosis.stacks import collective_in, in_debugger, users_frame
+from lightning_resilience.watch import heartbeat
+from lightning_resilience.watch.board import Board
+from lightning_resilience.watch.heartbeat import Heartbeat, Pulse
+from lightning_resilience.watch.stack_dumps import full_stack, stack_of_thread
+from lightning_resilience.watch.stopwatch import Stopwatch, running_time
+from lightning_resilience.watch.torch_private import collectives_started
+
+TICK = 0.1
+_REMOTE_SILENCE = 1.0
+_STORE_SILENCE = 10.0
+
+
+class Concern(NamedTuple):
+    """A rank is late, but not past its deadline."""
+
+    number: int
+    bookmark: int
+    level: int
+    reporter: int
+    lines: list[str]
+
+
+class Watchdog:
+    """Watches its own rank and the next one, so its work does not grow with the world size.
+
+    The three callbacks run on the watchdog's thread and must not block.
+    """
+
+    def __init__(
+        self,
+        board: Board,
+        *,
+        device_is_busy: Callable[[], bool],
+        on_tick: Callable[[bytes], None],
+        on_alarm: Callable[[Alarm], None],
+        on_concern: Callable[[Concern], None],
+    ) -> None:
+        self.own = Stopwatch()
+        self.training_thread = threading.get_ident()
+        self._board, self._node, self._rank = board, board.node, board.rank
+        self._device_is_busy = device_is_busy
+        self._on_tick, self._on_alarm, self._on_concern = on_tick, on_alarm, on_concern
+        self._peers: dict[int, Stopwatch] = {}
+        self._beat = 0
+        self._requested: Alarm | None = None
+        self.alarmed = False
+        self._last_concern = Concern(0, -2, 0, 0, [])
+        self._counted_as_overdue = False
+        self._store_silence = 0.0
+        self._stopping = self._quiet = False
+        self._ticking = threading.Lock()
+        #: Bytes written here wake the thread and are passed to `on_tick`.
+        self._wakeups, self.wakeup_descriptor = os.pipe()
+        os.set_blocking(self.wakeup_descriptor, False)
+        self._thread = threading.Thread(target=self._run, name="resilience-watchdog", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = self._quiet = True
+        self._wake()
+        self._thread.join(5)
+        self._count_as_overdue(True)  # a rank that has left can't end another's wait
+        os.close(self._wakeups)
+        os.close(self.wakeup_descriptor)
+
+    def quiesce(self) -> None:
+        """From here on `alarmed` no longer changes."""
+        with self._ticking:
+            self._quiet = True
+
+    def raise_alarm(self, alarm: Alarm, *, wake: bool = True) -> None:
+        self._requested = self._requested or alarm
+        if wake:
+            self._wake()
+
+    def waits_in(self) -> str | None:
+        """The operation in which the training thread is waiting for other ranks right now."""
+        return collective_in(stack_of_thread(self.training_thread))
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self.wakeup_descriptor, b"\0")
+
+    def _run(self) -> None:
+        wakeups = select.poll()
+        wakeups.register(self._wakeups, select.POLLIN)
+        wall, cpu = time.monotonic(), time.process_time()
+        while not self._stopping:
+            self._on_tick(os.read(self._wakeups, 256) if wakeups.poll(TICK * 1000) else b"")
+            last_wall, last_cpu, wall, cpu = wall, cpu, time.monotonic(), time.process_time()
+            with self._ticking:
+                self._tick(running_time(wall - last_wall, cpu - last_cpu))
+
+    def _tick(self, seconds: float) -> None:
+        concern_key = f"concern-{self._last_concern.number + 1}"
+        remote = self._remote_neighbour()
+        remote_key = f"pulse.{remote}"
+        messages = self._board.get_many(
+            ["alarm", concern_key, *([remote_key] if remote is not None else [])]
+            + (["overdue"] if self._counted_as_overdue else [])
+        )
+        neighbour = self._local_neighbour()
+        seen = {} if neighbour is None else {neighbour: self._node.pages[neighbour].read()}
+        if remote is not None:
+            seen[remote] = heartbeat.decode(messages.get(remote_key, b""))
+        self._watch_peers(seen, seconds)
+        self._watch_self(seconds)
+        self._watch_store(seconds)
+        if self.alarmed or self._quiet:
+            return
+
+        announced = messages.get("alarm")
+        if not announced and (alarm := self._requested or self._find_trouble(neighbour, messages.get("overdue"))):
+            announced = self._board.put_once("alarm", json.dumps(alarm).encode())
+        if announced:
+            self.alarmed = True
+            self._on_alarm(Alarm(*json.loads(announced)))
+        elif concern := messages.get(concern_key) or self._voice_concern(concern_key):
+            self._last_concern = Concern(*json.loads(concern))
+            self._on_concern(self._last_concern)
+
+    def _local_neighbour(self) -> int | None:
+        """The next rank on this host that is still in the call."""
+        ring = sorted(self._node.processes, key=lambda rank: (rank <= self._rank, rank))[:-1]
+        return next((rank for rank in ring if not self._node.finished(rank)), None)
+
+    def _remote_neighbour(self) -> int | None:
+        following = (self._rank + 1) % self._board.world_size
+        return None if following in self._node.processes else following
+
+    def _watch_peers(self, seen: dict[int, Heartbeat | None], seconds: float) -> None:
+        self._peers = {
+            rank: self._peers.get(rank) or (Stopwatch() if rank in self._node.processes else Stopwatch(_REMOTE_SILENCE))
+            for rank in seen
+        }
+        for rank, beat in seen.items():
+            stopwatch, process = self._peers[rank], self._node.processes.get(rank)
+            if beat and stopwatch.silent and process and process.state() == "traced":  # gdb has stopped it
+                beat = beat._replace(pulse=beat.pulse._replace(debugging=True))
+            if beat:
+                stopwatch.advance(beat, seconds)
+
+    def _watch_self(self, seconds: float) -> None:
+        page = self._node.pages[self._rank]
+        beat = page.read()
+        if beat is None:
+            return
+        frames, collectives = stack_of_thread(self.training_thread), collectives_started()
+        # The stack misses a wait on an asynchronous operation; being ahead of a peer reveals it.
+        others = [page.read() for page in self._node.pages.values()] + [p.heartbeat for p in self._peers.values()]
+        ahead = collectives == beat.pulse.collectives and any(o and o.pulse.collectives < collectives for o in others)
+        waiting = ahead or collective_in(frames) is not None or self._device_is_busy()
+        self._beat += 1
+        pulse = Pulse(self._beat, beat.position.progress, collectives, waiting, in_debugger(frames))
+        self.own.advance(Heartbeat(beat.position, pulse), seconds)
+        page.write_pulse(pulse._replace(overdue=self.own.overdue))
+        self._count_as_overdue(self.own.overdue)
+        if (store := self._board.store) and store.answers:
+            store.put(self._board.store_key(f"pulse.{self._rank}"), page.raw())
+
+    def _count_as_overdue(self, overdue: bool) -> None:
+        if self._board.store and overdue != self._counted_as_overdue:
+            self._board.store.add(self._board.store_key("overdue"), 1 if overdue else -1)
+            self._counted_as_overdue = overdue
+
+    def _watch_store(self, seconds: float) -> None:
+        store, before = self._board.store, self._store_silence
+        self._store_silence = before + seconds if store and not store.answers else 0.0
+        if before < _STORE_SILENCE <= self._store_silence and not self.alarmed and self._board.claim_on_node("store"):
+            say("the store does not answer. Training goes on, but a failure on another host can't be diagnosed.")
+
+    def _find_trouble(self, neighbour: int | None, overdue_count: bytes | None) -> Alarm | None:
+        if neighbour is not None and self._node.died(neighbour):
+            return Alarm("exit", neighbour)
+        if self.own.hung:
+            return Alarm("deadline", self._rank)
+        for rank, stopwatch in self._peers.items():
+            if stopwatch.hung and stopwatch.silent:  # otherwise its own watchdog knows better
+                return Alarm("deadline", rank)
+        if self.own.overdue and self._all_are_overdue(overdue_count):
+            return Alarm("standstill", self._rank)
+        return None
+
+    def _all_are_overdue(self, count: bytes | None) -> bool:
+        for page in self._node.pages.values():
+            beat = page.read()
+            if beat is None:
+                return False
+            position, pulse = beat
+            if not (position.finished or (pulse.overdue and pulse.progress == position.progress)):
+                return False
+        if self._board.store is None:
+            return True
+        return self._store_silence > _REMOTE_SILENCE or int(count or 0) >= self._board.world_size
+
+    def _voice_concern(self, key: str) -> bytes | None:
+        silent_peers = [(rank, stopwatch) for rank, stopwatch in self._peers.items() if stopwatch.silent]
+        for rank, stopwatch in [(self._rank, self.own), *silent_peers]:
+            last = self._last_concern
+            if not stopwatch.concern or stopwatch.heartbeat is None:
+                continue
+            position = stopwatch.heartbeat.position
+            if (position.bookmark, stopwatch.concern) <= (last.bookmark, last.level):
+                continue
+            lines = [
+                f"rank {rank} is late in {position.phase} at step {position.step}: no progress for "
+                f"{stopwatch.own_time:.0f} s (the limit is {position.limit:g} s)"
+            ]
+            if rank == self._rank:
+                frame = users_frame(full_stack(self.training_thread, self._node.file("stack", rank)))
+                lines += [f"  {frame}"] if frame else []
+            concern = Concern(last.number + 1, position.bookmark, stopwatch.concern, self._rank, lines)
+            return self._board.put_once(key, json.dumps(concern).encode())
+        return None
