@@ -1,0 +1,1 @@
+"""Bookmarks, the save at failure time, and the run's folder."""

@@ -1,0 +1,98 @@
+"""Tracks which finished step this rank could save right now."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+#: `before_batch` follows a validation or an epoch's end; `finished` follows the last one.
+Moment = Literal["after_batch", "before_batch", "finished"]
+_MOMENTS: tuple[Moment, ...] = ("after_batch", "before_batch", "finished")
+
+
+def serial_of(batches_done: int, moment: Moment) -> int:
+    """Orders the bookmarks of a run, and is the same on all ranks and in all attempts."""
+    return batches_done * len(_MOMENTS) + _MOMENTS.index(moment)
+
+
+class Bookmark(NamedTuple):
+    serial: int
+    step: int
+    moment: Moment
+    #: Copies of the small state that all ranks have in common.
+    shared: dict[str, Any]
+    #: This rank's own state, as plain data.
+    local: bytes
+
+
+class Holding(NamedTuple):
+    bookmark: Bookmark
+    #: The whole checkpoint, or None if the live weights are the bookmark's.
+    copy: dict[str, Any] | None = None
+
+
+class Bookmarks:
+    """The lock between the training thread, which changes the weights, and a thread that saves them."""
+
+    def __init__(self) -> None:
+        self.last: Bookmark | None = None
+        self._changed = threading.Condition()
+        self._live = False
+        self._copy: Holding | None = None
+        self._begun = -1
+        self._limit: int | None = None
+        self._readers = 0
+
+    @property
+    def live(self) -> bool:
+        """Whether the weights are still those of the last bookmark."""
+        return self._live
+
+    @property
+    def reached(self) -> int:
+        return self.last.serial if self.last else -1
+
+    def leave(self, towards: int | None = None) -> None:
+        """The training thread is about to change the weights. Waits while they are being saved, or must stay."""
+        with self._changed:
+            while self._readers or (self._limit is not None and self.reached >= self._limit):
+                self._changed.wait()
+            self._live = False
+            self._begun = self._begun if towards is None else towards
+
+    def arrive(self, bookmark: Bookmark) -> None:
+        with self._changed:
+            self.last, self._live, self._begun = bookmark, True, bookmark.serial
+
+    def keep(self, copy: Holding | None) -> None:
+        self._copy = copy
+
+    def hold(self, limit: int = -1) -> int:
+        """Let training go as far as the bookmark that it has begun, or `limit`, and return which that is."""
+        with self._changed:
+            self._limit = max(limit, self._begun)
+            self._changed.notify_all()
+            return self._limit
+
+    def release(self) -> None:
+        with self._changed:
+            self._limit = None
+            self._changed.notify_all()
+
+    def holdings(self) -> list[Holding]:
+        with self._changed:
+            return ([self._copy] if self._copy else []) + ([Holding(self.last)] if self.last and self._live else [])
+
+    @contextmanager
+    def reading(self, serial: int) -> Iterator[Holding | None]:
+        """Keep the state of that bookmark unchanged, if this rank still has it."""
+        with self._changed:
+            holding = next((held for held in self.holdings() if held.bookmark.serial == serial), None)
+            blocks_training = holding is not None and holding.copy is None
+            self._readers += blocks_training
+        try:
+            yield holding
+        finally:
+            with self._changed:
+                self._readers -= blocks_training
+                self._changed.notify_all()

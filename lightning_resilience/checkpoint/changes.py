@@ -1,0 +1,87 @@
+"""Finds the tensors that change outside the optimizer's update, so that a bookmark can copy just those."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lightning_resilience.checkpoint.plain import SMALL_TENSOR_BYTES, is_ordinary, reinterpret
+from lightning_resilience.watch.torch_private import write_counts
+
+MOST_RESTLESS_BYTES = 64 * 2**20
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+
+
+def fingerprints(named: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
+    """A checksum of each tensor's contents. Version counters would miss writes through `.data`."""
+    sums = {}
+    for name, tensor in named:
+        if is_ordinary(tensor):
+            words = reinterpret(tensor, _INTEGER_OF_SIZE[tensor.element_size()])
+            sums[name] = words.sum(dtype=None if words.dtype is torch.uint8 else words.dtype)
+    return {name: int(total) for name, total in sums.items()}
+
+
+def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> set[str]:
+    return {name for name, fingerprint in after.items() if before.get(name, fingerprint) != fingerprint}
+
+
+class Changes:
+    """A probe compares contents between a bookmark and the next update. It reads every weight, so it is rare."""
+
+    def __init__(self, model: nn.Module) -> None:
+        #: Buffers too large to copy each step on suspicion, and the ones among them that were seen to change.
+        self.changing_buffers: set[str] = set()
+        #: Weights that hooks or `forward` were seen to change, such as an EMA teacher's.
+        self.restless_weights: set[str] = set()
+        self._model = model
+        self._weights: dict[str, Tensor] = {}
+        self._large_buffers: dict[str, int] = {}
+        self._probe: dict[str, int] | None = None
+        self._updates = 0
+
+    def at_bookmark(self) -> bool:
+        """Begin a probe if one is due: at the first steps, and then at doubling intervals."""
+        if self._updates & (self._updates - 1):
+            return False
+        self._weights = {name: weight for name, weight in self._model.named_parameters() if is_ordinary(weight)}
+        self._probe = fingerprints(self._weights.items())
+        self._look_at_buffers()
+        return True
+
+    def at_pause(self) -> None:
+        self._probe = None  # what an epoch's last hooks change is in the next bookmark anyway
+
+    def at_update(self) -> None:
+        self._updates += 1
+        if self._probe is not None:
+            self.restless_weights |= _changed(self._probe, fingerprints(self._weights.items()))
+            self._probe = None
+
+    def copy_restless_weights(self) -> dict[str, Tensor]:
+        weights = {name: self._weights[name] for name in self.restless_weights if name in self._weights}
+        if sum(weight.nbytes for weight in weights.values()) > MOST_RESTLESS_BYTES:
+            return {}
+        return {name: weight.detach().clone() for name, weight in weights.items()}
+
+    def write_counts(self) -> list[int]:
+        return write_counts(list(self._weights.values()))
+
+    def unrecorded(self, counts_at_bookmark: list[int], copied: Iterable[str]) -> list[str]:
+        """The tensors that may have changed since the bookmark, which has no copy of them."""
+        counts = zip(self._weights, counts_at_bookmark, self.write_counts(), strict=False)
+        weights = {name for name, before, now in counts if before != now} | self.restless_weights
+        buffers = _changed(self._large_buffers, fingerprints(self._constant_buffers()))
+        return sorted((weights - set(copied)) | buffers)
+
+    def _look_at_buffers(self) -> None:
+        now = fingerprints(self._constant_buffers())
+        self.changing_buffers |= _changed(self._large_buffers, now)
+        self._large_buffers = now
+
+    def _constant_buffers(self) -> list[tuple[str, Tensor]]:
+        return [
+            (name, buffer)
+            for name, buffer in self._model.named_buffers()
+            if is_ordinary(buffer) and buffer.nbytes > SMALL_TENSOR_BYTES and name not in self.changing_buffers
+        ]

@@ -1,0 +1,109 @@
+"""Turns state into plain data that is quick to write and safe to read from another process."""
+
+import copy
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+#: A tensor as (dtype, shape, contents).
+Packed = tuple[str, tuple[int, ...], bytes]
+
+SMALL_TENSOR_BYTES = 64 * 1024
+_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def is_ordinary(tensor: object) -> bool:
+    """Whether it is a dense tensor with contents that can be read as bytes."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_meta)
+    )
+
+
+def reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor's bytes as a flat tensor of another type."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    return (flat if flat.stride() == (1,) else flat.new_empty(flat.shape).copy_(flat)).view(dtype)
+
+
+def pack(tensor: torch.Tensor) -> Packed:
+    try:
+        contents = tensor.numpy()
+    except (TypeError, RuntimeError):  # on a GPU, with a gradient, or of a type that NumPy lacks
+        contents = reinterpret(tensor.cpu(), torch.uint8).numpy()
+    return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), contents.tobytes()
+
+
+def unpack(packed: Packed) -> torch.Tensor:
+    dtype, shape, contents = packed
+    if not contents:
+        return torch.empty(shape, dtype=_DTYPES[dtype])
+    return torch.frombuffer(bytearray(contents), dtype=_DTYPES[dtype]).reshape(shape).clone()
+
+
+def dumps(plain: object) -> bytes:
+    return pickle.dumps(plain, protocol=4)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"Rank-local state must be plain data, but it refers to {module}.{name}.")
+
+
+def loads(data: bytes) -> Any:
+    """Reads only numbers, strings and containers of them: the data may have come through the store."""
+    return _PlainUnpickler(io.BytesIO(data)).load()
+
+
+def snapshot(state: Any) -> Any:
+    """A copy of what is small. A large tensor is shared, because it changes only when the weights do."""
+    return _rebuild(state, _copy_if_small)
+
+
+def copy_to_host(state: Any) -> Any:
+    """A copy with every tensor in host memory. Tied weights stay tied."""
+    copies: dict[object, torch.Tensor] = {}
+
+    def copy_leaf(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        key = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()) if is_ordinary(leaf) else id(leaf)
+        if key not in copies:
+            copies[key] = leaf.detach().to("cpu", copy=True)
+        return copies[key]
+
+    return _rebuild(state, copy_leaf)
+
+
+def tensor_bytes(state: Any) -> int:
+    sizes = []
+    _rebuild(state, lambda leaf: sizes.append(leaf.nbytes if is_ordinary(leaf) else 0))
+    return sum(sizes)
+
+
+def _copy_if_small(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().clone() if leaf.numel() * leaf.element_size() <= SMALL_TENSOR_BYTES else leaf
+    return copy.copy(leaf)
+
+
+def _rebuild(node: Any, change_leaf: Callable[[Any], Any]) -> Any:
+    kind = type(node)
+    if kind in _ATOMS:
+        return node
+    if isinstance(node, dict):
+        rebuilt = copy.copy(node)  # keeps the class, and a state dict's `_metadata`
+        for key, value in node.items():
+            if type(value) not in _ATOMS:
+                rebuilt[key] = _rebuild(value, change_leaf)
+        return rebuilt
+    if kind is list or kind is tuple:
+        return kind([_rebuild(item, change_leaf) for item in node])
+    return change_leaf(node)

@@ -1,0 +1,39 @@
+"""Decides which bookmark to save, and on which rank."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+_MOST_SAVERS = 3
+
+
+class Offer(NamedTuple):
+    #: The newest bookmark that the rank has taken.
+    reached: int
+    #: The serial and the step of each bookmark whose weights it holds.
+    holdings: Sequence[Sequence[int]]
+
+
+class Plan(NamedTuple):
+    serial: int
+    step: int
+    #: Each tries if the ones before it have failed.
+    savers: list[int]
+
+
+def choose(offers: Mapping[int, Offer], oldest_left: int | None) -> Plan | None:
+    """`oldest_left` is the oldest last bookmark among the ranks that are in no state to make an offer."""
+    reached_by_all = min([offer.reached for offer in offers.values()] + ([] if oldest_left is None else [oldest_left]))
+    holders: dict[tuple[int, int], list[int]] = {}
+    for rank, offer in sorted(offers.items()):
+        for serial, step in offer.holdings:
+            holders.setdefault((serial, step), []).append(rank)
+
+    def merit(bookmark: tuple[int, int]) -> tuple[int, bool, int]:
+        # Losing no step comes before exactness. Within a step, the nearer to every rank's own state the better.
+        serial, step = bookmark
+        return step, serial <= reached_by_all, -abs(serial - reached_by_all)
+
+    if not holders:
+        return None
+    best = max(holders, key=merit)
+    return Plan(*best, holders[best][:_MOST_SAVERS])

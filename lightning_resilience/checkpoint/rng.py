@@ -1,0 +1,34 @@
+"""The random number generators' states, as plain data."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_resilience.checkpoint.plain import pack, unpack
+
+
+def capture(device: torch.device, generators: Sequence[torch.Generator]) -> dict[str, Any]:
+    algorithm, key, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (algorithm, np.asarray(key).tobytes(), *rest),
+        "torch": pack(torch.get_rng_state()),
+        "generators": [pack(generator.get_state()) for generator in generators],
+    }
+    if device.type in ("cuda", "mps"):
+        state[device.type] = pack(torch.get_device_module(device).get_rng_state(device))
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device, generators: Sequence[torch.Generator]) -> None:
+    random.setstate(state["python"])
+    algorithm, key, position, has_gaussian, gaussian = state["numpy"]
+    np.random.set_state((algorithm, np.frombuffer(key, dtype=np.uint32), position, has_gaussian, gaussian))
+    torch.set_rng_state(unpack(state["torch"]))
+    for generator, packed in zip(generators, state["generators"], strict=False):
+        generator.set_state(unpack(packed))
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(unpack(state[device.type]), device)

@@ -1,0 +1,39 @@
+"""Our entry in a Lightning checkpoint. It holds only tensors and plain data, so the file opens anywhere."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_resilience.checkpoint import plain
+from lightning_resilience.checkpoint.bookmarks import Moment
+
+KEY = "lightning_resilience"
+FORMAT = 1
+
+
+class SavedState(NamedTuple):
+    moment: Moment
+    world_size: int
+    #: What the training loop needs beside Lightning's own entries.
+    loop: dict[str, Any]
+    #: Each rank's local state, where it could be had.
+    ranks: Mapping[int, bytes]
+    #: Why a resume from here will not be exact.
+    differences: list[str]
+
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
+        ranks = {rank: plain.unpack(("torch.uint8", (len(data),), data)) for rank, data in self.ranks.items()}
+        checkpoint[KEY] = {"format": FORMAT, **self._replace(ranks={})._asdict(), "ranks": ranks}
+
+    @classmethod
+    def read(cls, checkpoint: Mapping[str, Any], path: object) -> "SavedState":
+        entry = dict(checkpoint.get(KEY, {}))
+        if (found := entry.pop("format", None)) != FORMAT:
+            raise ValueError(
+                f"{path} has recovery format {found}, and this release reads format {FORMAT}. "
+                "Upgrade lightning-resilience, or start afresh with ResilienceCallback(resume=False)."
+            )
+        tensors: dict[int, torch.Tensor] = entry["ranks"]
+        entry["ranks"] = {rank: plain.pack(tensor)[2] for rank, tensor in tensors.items()}
+        return cls(**entry)
