@@ -1,0 +1,174 @@
+"""torchelastic's agent, with ranks that are forked from a warm server and restarts that count progress."""
+
+import importlib
+import os
+import secrets
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+from lightning_resilience.console import say
+from lightning_resilience.launch import fork_server
+from lightning_resilience.launch.attempt import Attempt
+from lightning_resilience.launch.ending import SHORT_GRACE, Ending
+from lightning_resilience.launch.fork_server import ForkServer
+from lightning_resilience.launch.handover import Job
+from lightning_resilience.launch.rank import RankSpec, run_rank
+from lightning_resilience.launch.restarts import RestartPolicy
+from lightning_resilience.launch.signals import ECHO_SECONDS, INTERRUPTED_TWICE
+from lightning_resilience.launch.supervisor import SAME_COMMAND, AgentLink
+from lightning_resilience.watch.deadlines import STOCK_TIMEOUT
+from lightning_resilience.watch.node import make_scratch
+from lightning_resilience.watch.processes import ProcessId
+from lightning_resilience.watch.store import host_store
+
+_LOOPBACK = "127.0.0.1"
+_MONITOR_INTERVAL = 0.02
+_FOR_RANK_ZERO = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def main(settings: dict[str, Any]) -> None:
+    """Exits in the agent, and returns in a rank whose script has ended."""
+    job = Job(**settings)
+    for module in job.preload:
+        importlib.import_module(module)
+    scratch = make_scratch(secrets.token_hex(8), [ProcessId.of(os.getpid())])
+    # Before the store exists, so that no rank inherits its thread or its sockets.
+    role = fork_server.split(scratch)
+    if isinstance(role, RankSpec):
+        return run_rank(role)
+    store = host_store(_LOOPBACK, 0)
+    agent = Agent(job, role, scratch, store.port)
+    try:
+        agent.run()
+    finally:
+        role.close()
+    os._exit(agent.exit_status)  # unloading torch would take another second
+
+
+class Agent(SimpleElasticAgent):
+    def __init__(self, job: Job, server: ForkServer, scratch: Path, store_port: int) -> None:
+        rendezvous = StaticTCPRendezvous(_LOOPBACK, store_port, 0, 1, scratch.name, timeout=60)
+        spec = WorkerSpec("trainer", job.ranks, rendezvous, entrypoint=job.program, monitor_interval=_MONITOR_INTERVAL)
+        super().__init__(spec)
+        self.exit_status = 1
+        self._job, self._server, self._scratch, self._store_port = job, server, scratch, store_port
+        self._policy = RestartPolicy(job.max_restarts)
+        self._seeds = [secrets.randbits(32) for _ in range(job.ranks)]
+        self._attempts = 0
+        self._attempt: Attempt
+        self._signals: deque[int] = deque()
+        self._terminated = False
+        self._interrupted_at: float | None = None
+        for number in (signal.SIGTERM, signal.SIGINT, *_FOR_RANK_ZERO):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, lambda received, _: self._signals.append(received))
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        shutil.rmtree(self._scratch / f"attempt-{self._attempts}", ignore_errors=True)
+        self._attempts += 1
+        link = AgentLink(self._scratch / f"attempt-{self._attempts}", self._store_port, self._job.ranks)
+        link.folder.mkdir()
+        port = int(os.environ.get("MASTER_PORT") or _free_port())
+        pids = self._server.start_ranks([RankSpec(self._job, *ranked, port, link) for ranked in enumerate(self._seeds)])
+        self._attempt = Attempt(link, pids)
+        return dict(enumerate(pids))
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        attempt = self._attempt
+        while self._signals:
+            if not self._pass_on(self._signals.popleft()):
+                return self._finish(INTERRUPTED_TWICE)
+        exits = self._server.exits()
+        if exits.get(0) == 0:
+            attempt.end_within(STOCK_TIMEOUT)
+        if not attempt.is_over(exits):
+            return RunResult(WorkerState.HEALTHY)
+        if attempt.ending is None:
+            return self._finish(self._status_without_incident(attempt))
+        self._server.end_all()  # first, so that nothing is printed after the verdict
+        if self._should_restart(attempt.ending):
+            self._remaining_restarts = 1
+            return RunResult(WorkerState.FAILED)
+        incident = attempt.ending.incident
+        own_status = attempt.exits.get(incident.culprit_ranks[0], 0) if incident.kind == "exception" else 0
+        return self._finish(128 + signal.SIGTERM if self._terminated else max(own_status, 0) or incident.exit_status)
+
+    def _pass_on(self, number: int) -> bool:
+        """Give a signal to the ranks. False for a second Ctrl-C."""
+        now, everyone = time.monotonic(), list(range(self._job.ranks))
+        if number == signal.SIGTERM:
+            self._terminated = True
+            self._attempt.end_within(STOCK_TIMEOUT)
+        elif number == signal.SIGINT:
+            if self._interrupted_at is not None and now - self._interrupted_at < ECHO_SECONDS:
+                return True
+            if self._recently_interrupted():
+                return False
+            self._interrupted_at = now
+        self._server.signal_ranks(number, [0] if number in _FOR_RANK_ZERO else everyone)
+        return True
+
+    def _recently_interrupted(self) -> bool:
+        """A Ctrl-C that the script or a debugger has dealt with is forgotten."""
+        if self._interrupted_at is None:
+            return False
+        if time.monotonic() - self._interrupted_at > SHORT_GRACE and not self._attempt.stopping:
+            self._interrupted_at = None
+        return self._interrupted_at is not None
+
+    def _should_restart(self, ending: Ending) -> bool:
+        resumable = SAME_COMMAND if ending.saved_step is not None else ""
+        if ending.incident.kind == "preempted":
+            if resumable:
+                say(resumable)
+            return False
+        if self._terminated or self._recently_interrupted():
+            restart, decision = False, f"The job was asked to stop. {resumable}"
+        else:
+            restart, decision = self._policy.decide(ending.failure)
+        if not restart:
+            say(*ending.last_words(decision))
+        else:
+            say(*([] if ending.announced else [*ending.incident.headline(), ending.saved]), decision)
+        return restart
+
+    def _status_without_incident(self, attempt: Attempt) -> int:
+        """Rank 0's status, as with stock DDP, unless it hides another rank's failure."""
+        status = attempt.exits.get(0) or next(filter(None, attempt.exits.values()), 0)
+        if status or len(attempt.exits) < self._job.ranks:
+            self._server.end_all()  # what a successful script leaves running is its own business
+        return 128 - status if status < 0 else status
+
+    def _finish(self, status: int) -> RunResult:
+        if status:
+            self._server.end_all()
+        self.exit_status, self._remaining_restarts = status, 0
+        return RunResult(WorkerState.FAILED if status else WorkerState.SUCCEEDED)
+
+    def _stop_workers(self, worker_group: WorkerGroup) -> None:
+        self._server.end_all()
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 30) -> None:
+        if sys.exc_info()[1] is not None:
+            self._server.end_all()
+
+    def _record_worker_events(self, result: RunResult) -> None:
+        """Incident files take the place of torchelastic's events."""
+
+    def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
+        return Event(state, source)  # the full event asks DNS for this host's name, several times per restart
+
+
+def _free_port() -> int:
+    with socket.create_server((_LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])

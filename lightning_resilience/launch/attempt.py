@@ -1,0 +1,107 @@
+"""The agent's view of one attempt: when it is over, and why."""
+
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from lightning_resilience.checkpoint.rescue import Outcome
+from lightning_resilience.checkpoint.run_folder import RunFolder
+from lightning_resilience.console import say
+from lightning_resilience.diagnosis.evidence import Alarm, Evidence
+from lightning_resilience.diagnosis.verdict import judge
+from lightning_resilience.launch.ending import SHORT_GRACE, Ending
+from lightning_resilience.launch.response import record
+from lightning_resilience.launch.supervisor import AgentLink
+from lightning_resilience.watch.node import Node
+from lightning_resilience.watch.processes import ProcessId
+from lightning_resilience.watch.stopwatch import Stopwatch, running_time
+
+# The ranks' own watchdogs know more, so they get this long to act first.
+_HEAD_START = 1.0
+
+
+class Attempt:
+    """The ranks handle a failure among themselves. The agent steps in only when none of them can."""
+
+    def __init__(self, link: AgentLink, pids: list[int]) -> None:
+        self.link = link
+        self.ending: Ending | None = None
+        #: The ranks that ended by themselves, in the order in which they did.
+        self.exits: dict[int, int] = {}
+        self._processes = {rank: ProcessId.of(pid) for rank, pid in enumerate(pids)}
+        self._clock, self._last_look = 0.0, time.monotonic()
+        self._end_by = float("inf")
+        self._node: Node | None = None
+        self._stopwatches: dict[int, Stopwatch] = {}
+        self._unattended = 0.0
+
+    @property
+    def stopping(self) -> bool:
+        return self.ending is not None or bool(self._node and self._node.read("alarm"))
+
+    def end_within(self, seconds: float) -> None:
+        self._end_by = min(self._end_by, self._clock + seconds)
+
+    def is_over(self, exits: Mapping[int, int]) -> bool:
+        now = time.monotonic()
+        seconds, self._last_look = running_time(now - self._last_look, 0.0), now
+        self._clock += seconds
+        self.exits.update(exits)
+        self.ending = self.ending or self.link.ending() or self._step_in(seconds)
+        if self.ending:
+            self.end_within(self.ending.grace and self.ending.grace + 2)
+        elif any(status and self.link.call_of(rank) is None for rank, status in exits.items()):
+            self.end_within(SHORT_GRACE)  # an error outside a Trainer call; stock DDP is as patient
+        return len(exits) == len(self._processes) or self._clock >= self._end_by
+
+    def _step_in(self, seconds: float) -> Ending | None:
+        calls = {rank: call for rank in self._processes if (call := self.link.call_of(rank)) is not None}
+        if not calls:
+            return None
+        call = min(calls.values())
+        self._look(call, seconds)
+        dead = [rank for rank in calls if rank in self.exits]
+        living = {rank: watch for rank, watch in self._stopwatches.items() if rank in calls and rank not in dead}
+        if any(not watch.silent for watch in living.values()):
+            self._unattended = 0.0
+            return None
+        hung = [rank for rank, watch in living.items() if watch.hung]
+        if not dead and not hung:
+            return None
+        self._unattended += seconds
+        if self._unattended < _HEAD_START and len(self.exits) < len(self._processes):
+            return None
+        return self._judge(call, Alarm("exit", dead[0]) if dead else Alarm("deadline", hung[0]), dead)
+
+    def _look(self, call: int, seconds: float) -> None:
+        folder = self.link.call_folder(call)
+        if self._node is None or self._node.path != folder:
+            self._node, self._stopwatches = None, {}
+            with suppress(FileNotFoundError):  # before the roll call, or after the last rank has left
+                self._node = Node(folder, self._processes)
+        for rank, page in self._node.pages.items() if self._node else ():
+            if heartbeat := page.read():
+                stopwatch = self._stopwatches.setdefault(rank, Stopwatch())
+                # With no rank running, stopped ranks mean that the job is suspended.
+                suspended = stopwatch.silent and self._processes[rank].state() in ("stopped", "traced")
+                stopwatch.advance(heartbeat, 0.0 if suspended else seconds)
+
+    def _judge(self, call: int, alarm: Alarm, dead: list[int]) -> Ending:
+        evidence = [
+            self._node.examine(rank) if self._node else Evidence(rank, socket.gethostname(), "silent")
+            for rank in self._processes
+        ]
+        evidence = [
+            replace(rank, condition="exited", exit_status=self.exits[rank.rank]) if rank.rank in dead else rank
+            for rank in evidence
+        ]
+        incident = judge(alarm, evidence, world_size=len(evidence), now=time.time())
+        path = self.link.run_folder()
+        outcome = Outcome(step=RunFolder(path).newest_step() if path else None)
+        saved = outcome.describe(max(rank.step for rank in evidence))
+        say(*incident.headline(), saved)
+        if path:
+            record(RunFolder(path), incident)
+        return Ending(incident, call, outcome.step, saved, grace=0.0)

@@ -1,0 +1,100 @@
+"""Ends this rank's process after an incident, within a bound and with the verdict last on the console."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from lightning_resilience.checkpoint.run_folder import RunFolder
+from lightning_resilience.launch.ending import SHORT_GRACE, Ending
+from lightning_resilience.launch.supervisor import Supervisor
+from lightning_resilience.watch.board import Board, polls
+from lightning_resilience.watch.processes import trip_exit_switch
+from lightning_resilience.watch.store import StoreLink
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skip the interpreter's shutdown, which would wait for a stuck thread or a broken process group."""
+
+    def flush() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+
+    flusher = threading.Thread(target=flush, daemon=True)  # the stuck thread may hold the stream's lock
+    with suppress(RuntimeError):  # no thread starts during shutdown
+        flusher.start()
+        flusher.join(1)
+    os._exit(status)
+
+
+def remove_checkpoints_at_exit(folder: RunFolder) -> None:
+    """Until the script has ended well, a restart must be able to skip the training that it has finished."""
+
+    def remove() -> None:
+        final = getattr(sys, "last_value", None)
+        ended_well = final is None or (isinstance(final, SystemExit) and not final.code)
+        if ended_well and not Departure.declared_here:
+            folder.remove_checkpoints()
+
+    atexit.register(remove)
+
+
+class Departure:
+    declared_here = False
+
+    def __init__(
+        self, board: Board, store: StoreLink | None, supervisor: Supervisor, ending: Ending, responsive: Sequence[int]
+    ) -> None:
+        self.board, self.ending = board, ending
+        self._store, self._supervisor = store, supervisor
+        self._responsive = responsive
+        self._once = threading.Lock()
+        self._done = False
+
+    @property
+    def speaks(self) -> bool:
+        return self.board.rank == self._responsive[0]
+
+    def declare(self) -> None:
+        """Tell the other ranks and the supervisor that the attempt is over."""
+        Departure.declared_here = True
+        with suppress(OSError):
+            self._supervisor.report(self.ending)
+            self.board.put("over", b"1")
+
+    def is_declared(self) -> bool:
+        return self.board.get("over") is not None
+
+    def see_others_out(self) -> None:
+        """The first responsive rank of each host leaves last, and takes the ranks that can't leave along."""
+        with self._once:
+            if self._done:
+                return
+            self._done = True
+            node, rank = self.board.node, self.board.rank
+            responsive = [peer for peer in self._responsive if peer in node.processes]
+            if responsive and rank == responsive[0]:
+                if not self._supervisor.speaks_last:
+                    for _ in polls(SHORT_GRACE + 1):
+                        if all(node.processes[peer].state() == "exited" for peer in responsive[1:]):
+                            break
+                    if self.speaks:
+                        self._supervisor.say_last_words(self.ending, self._store)
+                frozen = [peer for peer in node.processes if peer not in responsive and not node.finished(peer)]
+                for peer in frozen:
+                    trip_exit_switch(node.file("exit-switch", peer))
+                    node.release(peer)
+            if self._store:
+                self._store.close()
+            node.release(rank)
+
+    def leave(self) -> NoReturn:
+        try:
+            self.declare()
+            self.see_others_out()
+        finally:
+            exit_now(self.ending.incident.exit_status)

@@ -1,0 +1,57 @@
+"""Replaces the process that called `fit` with the agent, which then runs the script on every rank."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from typing import NamedTuple, NoReturn
+
+from lightning_resilience.launch import invocation
+
+_BOOTSTRAP = (
+    "import json, sys; job = json.loads(sys.argv[1]); sys.path[:] = job['import_path']; "
+    "from lightning_resilience.launch.agent import main; main(job)"
+)
+
+
+class Job(NamedTuple):
+    kind: str
+    program: str
+    arguments: list[str]
+    import_path: list[str]
+    ranks: int
+    max_restarts: int
+    #: What the agent imports once, so that no restart has to.
+    preload: list[str]
+
+
+def obstacle() -> str | None:
+    """Why the script can't be handed over and run again, if it can't."""
+    if sys.platform != "linux":
+        return "the agent needs Linux"
+    if invocation.main_program() is None:
+        return "this is not a script that can be run again"
+    if threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process():
+        return "the Trainer is not running in the script's main thread and process"
+    if sys.gettrace() is not None or "pydevd" in sys.modules or "_pytest" in sys.modules:
+        return "the script is running under a debugger or a test runner"
+    return None
+
+
+def hand_over(ranks: int, max_restarts: int, preload: list[str]) -> NoReturn:
+    """`exec` keeps the pid, the terminal and the environment, and frees the model and the data."""
+    program = invocation.main_program()
+    assert program is not None
+    arguments, directory, import_path = invocation.AT_IMPORT
+    job = Job(*program, arguments, [str(entry) for entry in import_path], ranks, max_restarts, preload)
+    for child in multiprocessing.active_children():  # loader workers and pools hold copies of the data
+        child.terminate()
+        child.join(5)
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os.chdir(directory)
+    os.execv(sys.executable, [sys.executable, *flags, *unbuffered, "-c", _BOOTSTRAP, json.dumps(job._asdict())])

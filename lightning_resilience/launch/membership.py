@@ -1,0 +1,208 @@
+"""Brings the ranks together for one Trainer call, and gives them one run folder."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from torch.distributed import PrefixStore
+
+from lightning_resilience.checkpoint.run_folder import RunFolder
+from lightning_resilience.console import say
+from lightning_resilience.diagnosis.verdict import missing_at_startup
+from lightning_resilience.launch import aftermath, supervisor
+from lightning_resilience.launch.departure import exit_now, remove_checkpoints_at_exit
+from lightning_resilience.launch.ending import Ending
+from lightning_resilience.launch.supervisor import Supervisor
+from lightning_resilience.patches import Patches
+from lightning_resilience.watch import torch_private
+from lightning_resilience.watch.board import Board, polls
+from lightning_resilience.watch.deadlines import Deadline
+from lightning_resilience.watch.node import Node
+from lightning_resilience.watch.processes import ProcessId, arm_exit_switch
+from lightning_resilience.watch.roll_call import RanksMissing, Roll, answer_roll, call_roll, solo_roll
+from lightning_resilience.watch.stack_dumps import enable_dumps
+from lightning_resilience.watch.store import StoreLink, connect, host_store
+
+_PARENT_VARIABLE = "LIGHTNING_RESILIENCE_RANK_ZERO"
+_BAD_INPUT = {"OSError": OSError, "ValueError": ValueError}
+
+# What lasts from one Trainer call of this process to the next.
+_job_calls = itertools.count()
+_hosted_store: Any = None
+_open_store: Callable[[], Any] | None = None
+_peers: dict[int, ProcessId] = {}
+
+
+class Place(NamedTuple):
+    """This process's place in the call."""
+
+    rank: int
+    world_size: int
+    #: Where rank 0 is to host the store. None for a strategy without process groups.
+    address: tuple[str, int] | None
+
+
+def introduce_rank_zero() -> None:
+    """Lightning's launcher passes our environment on, so its children can tell when we die before they arrive."""
+    if "LOCAL_RANK" not in os.environ and "RANK" not in os.environ:
+        own = ProcessId.of(os.getpid())
+        os.environ[_PARENT_VARIABLE] = f"{own.pid} {own.started}"
+
+
+@dataclass(frozen=True)
+class Membership:
+    board: Board
+    store: StoreLink | None
+    supervisor: Supervisor
+    folder: RunFolder
+    #: Which of the job's Trainer calls this is.
+    call: int
+    #: How often each default deadline has fired in this run.
+    fired: dict[str, int]
+    checkpoint: Path | None
+    #: Whether an earlier attempt of this job has made this call.
+    restarted: bool
+
+    def retire_folder(self, *, fitting: bool) -> None:
+        """After a healthy call: the same command is to start anew, and the recovery checkpoints can go."""
+        try:
+            if fitting or not self.folder.newest():
+                self.folder.mark_finished()
+            if fitting and self.supervisor.store_address:
+                remove_checkpoints_at_exit(self.folder)
+            elif fitting:
+                self.folder.remove_checkpoints()
+        except OSError as error:
+            say(f"the run could not be marked as finished, so the same command may resume it: {error}")
+
+
+def join(
+    place: Place, open_folder: Callable[[], RunFolder], startup: Deadline, patches: Patches, lasting: Patches
+) -> Membership:
+    """Return once all ranks are here. `patches` end with the call; `lasting` when the job can't fail of it any more."""
+    rank, world_size, address = place
+    overseer = supervisor.detect(world_size)
+    whole_job = world_size > 1 or type(overseer) is not Supervisor
+    call = next(_job_calls) if whole_job else 0
+    overseer.enter_call(rank, call)
+    patches.on_undo(partial(overseer.leave_call, rank))
+    open_store = _find_store(place, overseer)
+    store = StoreLink(open_store) if open_store else None
+    if store:
+        lasting.on_undo(store.close)
+
+    folder, known = None, _known_peers(overseer)
+    try:
+        if rank == 0:
+            folder, notice = _decide(store, overseer, call, open_folder, startup.limit)
+            if folder:
+                patches.on_undo(folder.close)
+            roll = call_roll(store, world_size, notice, startup.limit, known) if store else solo_roll(notice)
+        else:
+            assert store is not None
+            roll = answer_roll(store, rank, startup.limit, known)
+    except RanksMissing as missing:
+        _fail_startup(missing, startup, overseer, call, lambda: folder or open_folder())
+    _obey(roll, rank)
+    if world_size > 1:
+        _peers.update(roll.processes)
+    if whole_job or not _peers:
+        aftermath.every_rank_went_on()
+
+    node = Node(overseer.scratch(roll.token, call, list(roll.processes.values())), roll.processes)
+    lasting.on_undo(partial(node.release, rank))
+    lasting.on_undo(partial(os.close, arm_exit_switch(node.file("exit-switch", rank))))
+    enable_dumps(node.file("stack", rank), partial(node.was_examined, rank), patches)
+    if open_store and address:  # a prefix of its own keeps an earlier attempt's keys from breaking the rendezvous
+        torch_private.provide_store(lambda: PrefixStore(roll.token, open_store()), rank, world_size, patches)
+    notice = roll.notice
+    return Membership(
+        Board(rank, world_size, node, roll.token, store),
+        store,
+        overseer,
+        folder or RunFolder(Path(notice["folder"])),
+        call,
+        notice["fired"],
+        Path(notice["folder"], "checkpoints", notice["checkpoint"]) if notice["checkpoint"] else None,
+        notice["restarted"],
+    )
+
+
+def _find_store(place: Place, overseer: Supervisor) -> Callable[[], Any] | None:
+    global _hosted_store, _open_store
+    if overseer.store_address:
+        return partial(connect, *overseer.store_address)
+    if place.world_size == 1 or place.address is None:
+        return None
+    if _open_store is None:
+        if torch_private.is_distributed():  # the user, or a Trainer without us, has made the process group
+            _open_store = torch_private.default_store().clone
+        else:
+            _hosted_store = host_store(*place.address) if place.rank == 0 else None
+            _open_store = partial(connect, *place.address)
+    return _open_store
+
+
+def _known_peers(overseer: Supervisor) -> dict[int, ProcessId]:
+    if not _peers and (parent := os.environ.get(_PARENT_VARIABLE)) and type(overseer) is Supervisor:
+        pid, started = parent.split()
+        return {0: ProcessId(int(pid), float(started))}
+    return _peers
+
+
+def _decide(
+    store: StoreLink | None, overseer: Supervisor, call: int, open_folder: Callable[[], RunFolder], seconds: float
+) -> tuple[RunFolder | None, dict[str, Any]]:
+    """Rank 0 picks the run's folder and its checkpoint. Bad input goes into the notice, so that all ranks raise."""
+    pinned = None
+    if store and overseer.store_address:
+        for _ in polls(seconds):
+            if (found := store.get([f"run-folder/{call}"])) is not None or store.lost:
+                pinned = found and found[0]
+                break
+        if last_words := overseer.refusal(store):
+            return None, {"refusal": last_words}
+    try:
+        if pinned:  # the script may have put a timestamp in the folder's name
+            folder = RunFolder(Path(os.fsdecode(pinned)))
+            folder.acquire()
+        else:
+            folder = open_folder()
+        newest = folder.newest()
+        notice = {
+            "folder": str(folder.path),
+            "fired": folder.record()["fired"],
+            "checkpoint": newest and newest.path.name,
+        }
+    except (OSError, ValueError) as error:
+        return None, {"error": ["OSError" if isinstance(error, OSError) else "ValueError", str(error)]}
+    if store and overseer.store_address:
+        store.put(f"run-folder/{call}", os.fsencode(folder.path))
+    overseer.note_run_folder(folder.path)
+    return folder, notice | {"restarted": bool(pinned)}
+
+
+def _obey(roll: Roll, rank: int) -> None:
+    if error := roll.notice.get("error"):
+        raise _BAD_INPUT[error[0]](error[1])
+    if last_words := roll.notice.get("refusal"):
+        if rank == 0:
+            say(*last_words)
+        exit_now(1)
+
+
+def _fail_startup(
+    missing: RanksMissing, startup: Deadline, overseer: Supervisor, call: int, open_folder: Callable[[], RunFolder]
+) -> NoReturn:
+    if missing.speaks:
+        incident = missing_at_startup(missing.ranks, startup.limit, time.time(), default=bool(startup.default_timeout))
+        say(incident.summary)
+        folder = open_folder()
+        folder.add_incident(incident)
+        overseer.report(Ending(incident, call, folder.newest_step(), "", grace=0.0))
+    raise RuntimeError(f"This Trainer call needs every rank, but {missing}.") from None

@@ -1,0 +1,272 @@
+"""What a rank does about an alarm: verdict, save, and then its own end."""
+
+import atexit
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_resilience.checkpoint.bookmarks import Bookmarks
+from lightning_resilience.checkpoint.rescue import Outcome, Rescue
+from lightning_resilience.checkpoint.run_folder import RunFolder
+from lightning_resilience.console import say
+from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, describe_exception
+from lightning_resilience.diagnosis.incident import Incident
+from lightning_resilience.diagnosis.stacks import Frame, collective_in
+from lightning_resilience.launch.aftermath import Aftermath
+from lightning_resilience.launch.departure import Departure, exit_now
+from lightning_resilience.launch.ending import LONG_GRACE, SHORT_GRACE, Ending
+from lightning_resilience.launch.membership import Membership
+from lightning_resilience.launch.signals import StopSignals
+from lightning_resilience.patches import Patches
+from lightning_resilience.watch.board import polls
+from lightning_resilience.watch.inquiry import TIME_TO_RAISE, Finding, inquire
+from lightning_resilience.watch.phases import Phases
+from lightning_resilience.watch.stack_dumps import full_stack
+from lightning_resilience.watch.torch_private import collectives_started
+from lightning_resilience.watch.watchdog import Concern, Watchdog
+
+_TIME_TO_CATCH_UP = 10.0
+_TIME_TO_OFFER = 1.0
+# A wait in a collective that lasts this long will not end by itself, given that another rank has failed.
+_STUCK_AFTER = 0.25
+_DELIBERATE = ("SystemExit", "KeyboardInterrupt")
+
+
+@dataclass(frozen=True)
+class _Raised:
+    exception: BaseException
+    error: Error
+    frames: tuple[Frame, ...]
+    phase: str
+
+
+def record(folder: RunFolder, incident: Incident) -> Path | None:
+    try:
+        return folder.add_incident(incident)
+    except (OSError, ValueError) as error:
+        say(f"the incident file could not be written: {error}")
+        return None
+
+
+class Response:
+    def __init__(
+        self,
+        membership: Membership,
+        phases: Phases,
+        bookmarks: Bookmarks,
+        rescue: Rescue,
+        device_is_busy: Callable[[], bool],
+    ) -> None:
+        self.signals = StopSignals(count_interrupts=not membership.supervisor.counts_interrupts)
+        self.watchdog = Watchdog(
+            membership.board,
+            device_is_busy=device_is_busy,
+            on_tick=self._on_tick,
+            on_alarm=lambda alarm: self._in_background(self._respond, alarm),
+            on_concern=lambda concern: self._in_background(self._warn, concern),
+        )
+        #: Whether this call has state worth saving.
+        self.saves = False
+        self._membership, self._board = membership, membership.board
+        self._phases, self._bookmarks, self._rescue = phases, bookmarks, rescue
+        self._threads: list[threading.Thread] = []
+        # Written by the training thread:
+        self._raised: _Raised | None = None
+        self._finishing = False
+        self._stop_taken = False
+        # Written by the responding thread, before it sets `_may_go`:
+        self._may_go = threading.Event()
+        self._departure: Departure | None = None
+        self._stop: BaseException | None = None
+        self._incident_file: Path | None = None
+        self._deliberate = False
+
+    def on_exception(self, exception: BaseException) -> None:
+        """Holds the training thread until the state is saved, or for good if the error follows from another rank's."""
+        if exception is not self._stop:
+            error, frames = describe_exception(exception, has_peers=self._board.world_size > 1)
+            self._raised = _Raised(exception, error, frames, self._phases.phase_of(exception))
+            self.watchdog.raise_alarm(Alarm("error", self._board.rank))
+        # Waiting also keeps the user's handlers from starting collectives that the stuck ranks would answer.
+        self._await_departure()
+
+    def on_finish(self) -> None:
+        """Called at the end of a healthy call. Waits for the outcome of an alarm that came just before."""
+        self._finishing = True
+        self.watchdog.quiesce()
+        if self.watchdog.alarmed:
+            self._await_departure()
+
+    def _await_departure(self) -> None:
+        while not self._may_go.is_set():
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._may_go.wait()
+        self._stop_taken = True
+
+    def conclude(self, exception: BaseException | None, lasting: Patches) -> None:
+        """After the call's own patches are undone. `lasting` stay for as long as the job may still end."""
+        departure = self._departure
+        if departure is None or self._deliberate:
+            for thread in self._threads:
+                thread.join(_TIME_TO_OFFER)
+            lasting.undo()
+        elif self._stop is not None:
+            atexit.register(departure.see_others_out)
+            if exception is not self._stop:
+                raise SystemExit(departure.ending.incident.exit_status)
+        else:
+            Aftermath(exception, departure, lasting, self._withdraw)
+
+    def _withdraw(self) -> None:
+        departure, folder = self._departure, self._membership.folder
+        if departure and departure.speaks:
+            with suppress(OSError):
+                if self._incident_file:
+                    self._incident_file.unlink(missing_ok=True)
+                if self.saves:  # the script has given this run up, as a sweep does with a pruned trial
+                    folder.mark_finished()
+                    folder.remove_checkpoints()
+            if departure.ending.announced:
+                say("the script has handled that error, and goes on.")
+
+    def _on_tick(self, signals: bytes) -> None:
+        self.signals.notice(signals)
+        if self._membership.supervisor.is_gone():
+            self.signals.received = self.signals.received or signal.SIGHUP
+        if self.signals.received:
+            self.watchdog.raise_alarm(Alarm("signal", self._board.rank), wake=False)
+
+    def _in_background(self, work: Callable[..., None], cause: object) -> None:
+        thread = threading.Thread(target=work, args=(cause,), name="resilience-response", daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
+
+    def _warn(self, concern: Concern) -> None:
+        speaks = concern.reporter == self._board.rank
+        if speaks:
+            say(*concern.lines)
+        if self.saves:
+            with suppress(OSError):  # the call may end, and its scratch folder go, meanwhile
+                ranks = range(self._board.world_size)
+                outcome = self._rescue.save(f"risk{concern.number}", ranks, patience=_TIME_TO_OFFER, exact_only=True)
+                if speaks and outcome.saver is not None:
+                    say(f"rank {outcome.saver} saved step {outcome.step} as a precaution. Training goes on.")
+                elif speaks and outcome.problem:
+                    say(f"saving as a precaution failed ({outcome.problem}). Training goes on.")
+
+    def _respond(self, alarm: Alarm) -> None:
+        try:
+            finding, departure = self._investigate_and_save(alarm)
+            self._departure = departure
+            if finding.incident.kind == "preempted":
+                self._stop_training(departure)
+            elif finding.incident.kind == "exception" and self._gets_out_by_itself(finding, departure):
+                self._may_go.set()
+            elif self._raised_itself and self._board.rank in finding.responsive:
+                departure.declare()
+                self._may_go.set()
+            else:
+                departure.leave()
+        except Exception:  # a fault of ours must not leave the job hanging
+            own = self._raised.error.traceback if self._raised else f"The alarm was {alarm}."
+            say("handling a failure failed in turn:", traceback.format_exc(), own)
+            exit_now(1)
+
+    @property
+    def _raised_itself(self) -> bool:
+        return self._raised is not None and not self._raised.error.follows_from_peer
+
+    def _investigate_and_save(self, alarm: Alarm) -> tuple[Finding, Departure]:
+        board, membership = self._board, self._membership
+        if alarm.reason == "error":  # when all ranks raise, as in a pruned trial, nobody is to blame
+            self._wait_until(board.node.anyone_died, TIME_TO_RAISE)
+        finding = inquire(board, alarm, self._evidence(self._bookmarks.hold()))
+        incident, speaks = finding.incident, finding.responsive[0] == board.rank
+        self._deliberate = finding.unanimous and incident.error_type in _DELIBERATE
+        announces = speaks and not finding.unanimous
+        if announces:
+            say(*incident.headline())
+        if speaks and not self._deliberate:
+            self._incident_file = record(membership.folder, incident)
+
+        outcome, saved = Outcome(), ""
+        if self.saves and not self._deliberate:
+            # A step whose all-reduce is complete on one rank can be finished on all that are alive.
+            target = self._bookmarks.hold(finding.newest_bookmark)
+            self._wait_until(lambda: self._bookmarks.reached >= target, self._time_to_catch_up(incident))
+            outcome = self._rescue.save(
+                "final", finding.responsive, patience=_TIME_TO_CATCH_UP + 2, oldest_left=finding.oldest_left_bookmark
+            )
+            saved = outcome.describe(finding.step)
+            if announces:
+                say(saved)
+        grace = LONG_GRACE if finding.unanimous or incident.kind == "preempted" else SHORT_GRACE
+        ending = Ending(incident, membership.call, outcome.step, saved, not finding.unanimous, grace)
+        return finding, Departure(board, membership.store, membership.supervisor, ending, finding.responsive)
+
+    def _time_to_catch_up(self, incident: Incident) -> float:
+        return 0.0 if self._board.rank in incident.culprit_ranks else _TIME_TO_CATCH_UP
+
+    def _wait_until(self, done: Callable[[], bool], seconds: float, stuck_after: float = _STUCK_AFTER) -> None:
+        """Also returns once the training thread has raised, finished or got stuck."""
+        moving_at, started = 0.0, collectives_started()
+        for waited in polls(seconds):
+            if self._raised or self._finishing or done() or waited - moving_at > stuck_after:
+                return
+            if not self.watchdog.waits_in() or started != collectives_started():
+                moving_at, started = waited, collectives_started()
+
+    def _evidence(self, bookmark: int) -> Evidence:
+        board, own, raised = self._board, self.watchdog.own, self._raised
+        beat = board.node.pages[board.rank].read() or own.heartbeat
+        assert beat is not None
+        position = beat.position
+        frames = (
+            raised.frames if raised else full_stack(self.watchdog.training_thread, board.node.file("stack", board.rank))
+        )
+        return Evidence(
+            board.rank,
+            socket.gethostname(),
+            phase=raised.phase if raised else position.phase,
+            step=position.step,
+            elapsed=own.elapsed,
+            limit=position.limit,
+            default_timeout=position.default_timeout,
+            bookmark=bookmark,
+            collectives=collectives_started(),
+            waits_in=None if self._raised_itself else collective_in(frames),
+            frames=frames,
+            error=raised.error if raised else None,
+            signal=self.signals.received,
+        )
+
+    def _gets_out_by_itself(self, finding: Finding, departure: Departure) -> bool:
+        """After another rank's exception this one may raise it too, a little later, or need no more of that rank."""
+        if self._board.rank not in finding.responsive:
+            return False
+        self._bookmarks.release()
+
+        def hopeless() -> bool:
+            ahead = collectives_started() > finding.collectives and self.watchdog.waits_in()
+            return bool(ahead) or departure.is_declared() or self._board.node.anyone_died()
+
+        self._wait_until(hopeless, LONG_GRACE, stuck_after=SHORT_GRACE)
+        return self._raised_itself or self._finishing
+
+    def _stop_training(self, departure: Departure) -> None:
+        status = departure.ending.incident.exit_status
+        self._stop = SystemExit(status) if status > 128 else KeyboardInterrupt()
+        departure.declare()
+        self._may_go.set()
+        if not (self._raised or self._finishing):
+            self.signals.raise_in_training_thread(self._stop)
+        for waited in polls(LONG_GRACE):
+            # A thread that is blocked in native code never takes the exception.
+            if not self._stop_taken and waited > (1.0 if self.watchdog.waits_in() else SHORT_GRACE):
+                break
+        departure.leave()

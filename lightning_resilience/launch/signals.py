@@ -1,0 +1,107 @@
+"""Turns SIGTERM and Ctrl-C into a request that the watchdog sees even while the training thread is blocked."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from lightning_resilience.patches import Patches
+from lightning_resilience.watch.processes import die_with_parent
+
+#: The terminal and a launcher that forwards the signal can both deliver one Ctrl-C.
+ECHO_SECONDS = 0.3
+INTERRUPTED_TWICE = 128 + signal.SIGINT
+
+_active: "StopSignals | None" = None
+_last_interrupt = -ECHO_SECONDS
+
+
+def interrupt_once(number: int, frame: FrameType | None) -> None:
+    """Python's own SIGINT handler, but deaf to an echo."""
+    global _last_interrupt
+    last, _last_interrupt = _last_interrupt, time.monotonic()
+    if _last_interrupt - last > ECHO_SECONDS:
+        raise KeyboardInterrupt
+
+
+class StopSignals:
+    def __init__(self, *, count_interrupts: bool) -> None:
+        self.received: int | None = None
+        self._count_interrupts = count_interrupts
+        self._first_interrupt: float | None = None
+        self._previous: dict[int, Any] = {}
+        self._to_raise: BaseException | None = None
+        self._process = os.getpid()
+
+    def install(self, wakeup_descriptor: int, patches: Patches) -> None:
+        global _active
+        if threading.current_thread() is not threading.main_thread():
+            return
+        _active = self
+        self._previous[signal.SIGTERM] = signal.getsignal(signal.SIGTERM)
+        if (handler := signal.getsignal(signal.SIGINT)) in (signal.default_int_handler, interrupt_once):
+            self._previous[signal.SIGINT] = handler  # otherwise the user has taken Ctrl-C over
+        self._previous_wakeup = signal.set_wakeup_fd(wakeup_descriptor, warn_on_full_buffer=False)
+        self.reassert()
+        patches.on_undo(self._uninstall)
+
+    def reassert(self) -> list[int]:
+        """Set our handlers, and return for which signals."""
+        for number in self._previous:
+            signal.signal(number, self._handle)
+        return list(self._previous)
+
+    def notice(self, numbers: bytes) -> None:
+        """On the watchdog's thread, with the signal numbers that Python wrote to the wakeup descriptor."""
+        for number in numbers:
+            if number in self._previous:
+                self.received = self.received or number
+            if number == signal.SIGINT and number in self._previous and self._count_interrupts:
+                self._first_interrupt = self._first_interrupt or time.monotonic()
+                if time.monotonic() - self._first_interrupt > ECHO_SECONDS:
+                    os._exit(INTERRUPTED_TWICE)
+
+    def raise_in_training_thread(self, exception: BaseException) -> None:
+        main = threading.main_thread().ident
+        if _active is self and main is not None:
+            self._to_raise = exception
+            signal.pthread_kill(main, signal.SIGTERM)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if (exception := self._to_raise) is not None:
+            self._to_raise = None
+            raise exception
+        # A signal to the process group kills DataLoader workers too. torch's handler for that would raise anywhere,
+        # also in the middle of an update.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if number == signal.SIGTERM and callable(users_handler := self._previous[number]):
+            users_handler(number, frame)
+
+    def _uninstall(self) -> None:
+        global _active
+        _active = None
+        signal.set_wakeup_fd(self._previous_wakeup)
+        for number, handler in self._previous.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+_forked_by_main_thread = False
+
+
+def _before_fork() -> None:
+    global _forked_by_main_thread
+    _forked_by_main_thread = threading.current_thread() is threading.main_thread()
+
+
+def _in_forked_child() -> None:
+    """A DataLoader worker must not speak for its rank, nor keep the rank's sockets open after its death."""
+    if (signals := _active) is not None:
+        signals._uninstall()
+        if _forked_by_main_thread:  # the kernel ties the child to the thread that forked it
+            die_with_parent(signals._process)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

@@ -1,0 +1,160 @@
+"""Who started this rank and would restart it: our agent, torchrun, or nobody."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from lightning_resilience.console import say
+from lightning_resilience.files import write_whole
+from lightning_resilience.launch.ending import Ending
+from lightning_resilience.launch.restarts import REPEATED
+from lightning_resilience.watch.node import make_scratch
+from lightning_resilience.watch.processes import ProcessId
+from lightning_resilience.watch.store import StoreLink
+
+SAME_COMMAND = "The same command resumes the run."
+
+
+class Supervisor:
+    """The case where nothing restarts the job."""
+
+    restarts = False
+    #: The address of a store that outlives the attempt.
+    store_address: tuple[str, int] | None = None
+    counts_interrupts = False
+    #: Whether the supervisor prints the job's last words, after all ranks are gone.
+    speaks_last = False
+
+    def is_gone(self) -> bool:
+        return False
+
+    def scratch(self, token: str, call: int, owners: list[ProcessId]) -> Path:
+        return make_scratch(token, owners)
+
+    def enter_call(self, rank: int, call: int) -> None:
+        pass
+
+    def leave_call(self, rank: int) -> None:
+        pass
+
+    def note_run_folder(self, path: Path) -> None:
+        pass
+
+    def refusal(self, store: StoreLink) -> list[str] | None:
+        """The last words of an earlier attempt, if another one would be pointless."""
+        return None
+
+    def report(self, ending: Ending) -> None:
+        """Called on every rank that ends because of an incident."""
+
+    def say_last_words(self, ending: Ending, store: StoreLink | None) -> None:
+        """Called on one rank, once the others have exited."""
+        resumable = SAME_COMMAND if ending.saved_step is not None else ""
+        if ending.incident.kind != "preempted":
+            say(*ending.last_words(resumable))
+        elif resumable:
+            say(resumable)
+
+
+class Torchrun(Supervisor):
+    def __init__(self) -> None:
+        self._parent = os.getppid()
+        used, allowed = (int(os.environ.get(f"TORCHELASTIC_{name}", 0)) for name in ("RESTART_COUNT", "MAX_RESTARTS"))
+        self.restarts = used < allowed
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            self.store_address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+    def is_gone(self) -> bool:
+        return os.getppid() != self._parent
+
+    def refusal(self, store: StoreLink) -> list[str] | None:
+        # A worker has no way to tell torchrun not to restart it, so the remaining attempts end before they train.
+        found = store.get(["given-up"])
+        return Ending.decode(found[0]).last_words(REPEATED) if found and found[0] else None
+
+    def report(self, ending: Ending) -> None:
+        """torchrun has the console's last lines, and fills them from this file."""
+        if (path := os.environ.get("TORCHELASTIC_ERROR_FILE")) and ending.incident.kind != "preempted":
+            details = {"py_callstack": "\n".join(ending.last_words("")), "timestamp": str(int(ending.incident.time))}
+            with suppress(OSError), write_whole(Path(path), durable=False) as file:
+                file.write(json.dumps({"message": {"message": ending.incident.summary, "extraInfo": details}}).encode())
+
+    def say_last_words(self, ending: Ending, store: StoreLink | None) -> None:
+        if not self.restarts or ending.incident.kind == "preempted":
+            return super().say_last_words(ending, store)
+        if store and self.store_address:
+            earlier = store.get(["last-ending"])
+            repeated = earlier and earlier[0] and ending.failure.repeats(Ending.decode(earlier[0]).failure)
+            store.put("given-up" if repeated else "last-ending", ending.encode())
+            store.get(["last-ending"])  # returns once the store has taken it
+            if repeated:
+                return say(*ending.last_words(REPEATED))
+        say(*([] if ending.announced else [*ending.incident.headline(), ending.saved]), "torchrun restarts the job.")
+
+
+class AgentLink(Supervisor):
+    """Our agent, which learns what its ranks do from the files in the attempt's scratch folder."""
+
+    restarts = True
+    counts_interrupts = True
+    speaks_last = True
+
+    def __init__(self, folder: Path, store_port: int, world_size: int) -> None:
+        self.world_size = world_size
+        self.folder = folder
+        self.store_address = "127.0.0.1", store_port
+
+    def call_folder(self, call: int) -> Path:
+        return self.folder / f"call-{call}"
+
+    def scratch(self, token: str, call: int, owners: list[ProcessId]) -> Path:
+        self.call_folder(call).mkdir(exist_ok=True)
+        return self.call_folder(call)
+
+    def enter_call(self, rank: int, call: int) -> None:
+        self._write(f"calling.{rank}", str(call).encode())
+
+    def leave_call(self, rank: int) -> None:
+        (self.folder / f"calling.{rank}").unlink(missing_ok=True)
+
+    def call_of(self, rank: int) -> int | None:
+        """The Trainer call that the rank is in, or died in."""
+        call = self._read(f"calling.{rank}")
+        return None if call is None else int(call)
+
+    def note_run_folder(self, path: Path) -> None:
+        self._write("run-folder", os.fsencode(path))
+
+    def run_folder(self) -> Path | None:
+        path = self._read("run-folder")
+        return None if path is None else Path(os.fsdecode(path))
+
+    def report(self, ending: Ending) -> None:
+        self._write("ending", ending.encode())
+
+    def ending(self) -> Ending | None:
+        data = self._read("ending")
+        return None if data is None else Ending.decode(data)
+
+    def _write(self, name: str, data: bytes) -> None:
+        with write_whole(self.folder / name, durable=False) as file:
+            file.write(data)
+
+    def _read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return (self.folder / name).read_bytes()
+        return None
+
+
+#: Set in a rank that our agent has forked. Not an environment variable, which the script's children would inherit.
+agent: AgentLink | None = None
+
+
+def detect(world_size: int) -> Supervisor:
+    """A Trainer that uses only some of the job's ranks, such as a test on rank 0 after `fit`, is on its own."""
+    if agent is not None:
+        return agent if world_size == agent.world_size else Supervisor()
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") == str(world_size):
+        return Torchrun()
+    return Supervisor()
