@@ -1,0 +1,1 @@
+"""The strategy and the callback. Only this folder knows Lightning."""

@@ -1,0 +1,107 @@
+"""`ResilienceCallback`: watching, saving and resuming, for any strategy."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_resilience.checkpoint.identity import check_run_name
+from lightning_resilience.launch.membership import introduce_rank_zero
+from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.session import Session, Settings
+from lightning_resilience.watch import phases
+from lightning_resilience.watch.timeouts import Timeouts, check_timeouts, merge
+
+
+def is_enabled() -> bool:
+    return os.environ.get("LIGHTNING_RESILIENCE", "").strip().lower() not in ("0", "false", "no", "off")
+
+
+class ResilienceCallback(Callback):
+    """Names the rank that failed, saves the current step, and resumes it exactly.
+
+    It restarts nothing by itself: that takes `ResilientDDP` or `torchrun --max-restarts`. Without either the job
+    saves and exits non-zero, and the same command resumes it.
+
+    Args:
+        dirpath: The folder for the runs' folders. The default is `<default_root_dir>/resilience`.
+        timeouts: The deadlines that you want to choose yourself.
+        resume: Whether to continue an unfinished run of an earlier job. Restarts within a job always continue.
+        run_name: The name of the run's folder. The default is made from the command and the model.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        timeouts: Timeouts | None = None,
+        resume: bool = True,
+        run_name: str | None = None,
+    ) -> None:
+        if not isinstance(dirpath, str | os.PathLike | None):
+            raise TypeError(f"dirpath must be a path, not {dirpath!r}.")
+        if not isinstance(resume, bool):
+            raise TypeError(f"resume must be True or False, not {resume!r}.")
+        check_run_name(run_name)
+        self._settings = Settings(dirpath, check_timeouts(timeouts), resume, run_name)
+        self._session: Session | None = None
+        self._log: Any = None
+        introduce_rank_zero()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None}
+
+    @property
+    def log(self) -> Any:
+        return self._log
+
+    @log.setter
+    def log(self, log: Any) -> None:
+        # Lightning hands each callback the model's `log` before it connects the ranks. No hook comes that early,
+        # and the start-up and `prepare_data` need watching too.
+        self._log = log
+        if (trainer := internals.trainer_behind(log)) is not None and trainer.state.status == "running":
+            self._begin(trainer)
+
+    def _settings_for(self, trainer: Trainer) -> Settings:
+        if sum(isinstance(callback, ResilienceCallback) for callback in internals.callbacks(trainer)) > 1:
+            raise ValueError("The Trainer has more than one ResilienceCallback. Keep one.")
+        of_strategy = getattr(trainer.strategy, "_resilience_timeouts", Timeouts())
+        return replace(self._settings, timeouts=merge(of_strategy, self._settings.timeouts))
+
+    def _begin(self, trainer: Trainer) -> None:
+        if not is_enabled() or phases.is_watching():  # a Trainer inside another's hook is part of that one's phase
+            return
+        self._session = None
+        settings = self._settings_for(trainer)
+        # First, so that on an error we have saved before another callback starts a collective.
+        internals.callbacks(trainer).sort(key=lambda callback: callback is not self)
+        self._session = Session(trainer, settings)
+
+    @property
+    def _open_session(self) -> Session | None:
+        return self._session if self._session is not None and self._session.is_open else None
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        if session := self._open_session:
+            session.phase_hooks.on_train_batch_start()
+
+    def on_before_backward(self, *_: Any, **__: Any) -> None:
+        if (session := self._open_session) and session.recorder:
+            session.recorder.on_before_backward()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if session := self._open_session:
+            session.phase_hooks.on_train_batch_end()
+            if session.recorder:
+                session.recorder.on_train_batch_end()
+
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        if session := self._open_session:
+            session.phase_hooks.on_evaluation_batch_start()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if session := self._open_session:
+            session.fail(exception)

@@ -1,0 +1,213 @@
+"""Takes a bookmark after each update, and keeps the weights from being saved while they change."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+from lightning_resilience.checkpoint import plain
+from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Moment, serial_of
+from lightning_resilience.checkpoint.data_position import Milestone
+from lightning_resilience.checkpoint.model_state import CAP_BYTES
+from lightning_resilience.checkpoint.slots import Shelf, Slots
+from lightning_resilience.console import say
+from lightning_resilience.patches import Patches
+from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.trainer_state import TrainerState
+from lightning_resilience.watch.phases import Phases
+
+#: Above this only two ranks copy the state before a validation or an epoch's end. One failure leaves one of them.
+SMALL_STATE_BYTES = 256 * 2**20
+
+
+class Recorder:
+    def __init__(self, trainer: Trainer, phases: Phases, bookmarks: Bookmarks, slots: Slots, patches: Patches) -> None:
+        self.state = TrainerState(trainer)
+        self._trainer, self._phases, self._bookmarks, self._slots = trainer, phases, bookmarks, slots
+        self._updating = False
+        self._paused = self._new_epoch = True
+        #: Whether gradients have built up since the last bookmark.
+        self._window_open = False
+        self._warned: set[str] = set()
+        self._order_hooks: list[Any] = []
+        self._arrivals: dict[str, None] = {}
+
+        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        patches.around(fit_loop, "setup_data", self._set_up_data)
+        patches.before(*internals.before_first_iterator(trainer), self._before_early_iterator)
+        patches.before(fit_loop, "on_advance_start", partial(self._reach, "start"))
+        patches.around(epoch_loop, "on_run_start", self._begin_epoch)
+        patches.around(epoch_loop, "advance", self._advance)
+        patches.after(*internals.before_update(trainer), self._begin_update)
+        patches.before(epoch_loop.val_loop, "run", self._pause)
+        patches.before(fit_loop, "on_advance_end", self._pause)
+        for optimizer in trainer.optimizers:
+            if isinstance(optimizer, Optimizer) and not trainer.lightning_module.automatic_optimization:
+                patches.on_undo(optimizer.register_step_pre_hook(self._before_bare_step).remove)
+        patches.on_undo(self._stop_recording_order)
+
+    def on_before_backward(self) -> None:
+        self._arrivals.clear()
+        if self._trainer.world_size > 1 and not internals.is_accumulating(self._trainer):
+            batches = self._trainer.fit_loop.epoch_loop.batch_progress.total.completed + 1
+            self._record_local("provisional", serial_of(batches, "after_batch"))
+
+    def on_train_batch_end(self) -> None:
+        """The hooks that follow may change weights, even where no optimizer did."""
+        if self._trainer.lightning_module.automatic_optimization and not internals.is_accumulating(self._trainer):
+            self._begin_update()
+
+    def take(self, moment: Moment) -> None:
+        trainer, state = self._trainer, self.state
+        serial = serial_of(trainer.fit_loop.epoch_loop.batch_progress.total.completed, moment)
+        self._updating = self._window_open = False
+        self._synchronize()
+        if state.changes.at_bookmark():
+            state.rescan()
+        local = self._record_local("bookmark", serial)
+        try:
+            shared = state.capture_shared()
+        except Exception as error:  # the user's `state_dict`, which stock Lightning might never have called
+            return self._warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="shared")
+        if local is not None:
+            self._bookmarks.arrive(Bookmark(serial, trainer.global_step, moment, shared, local))
+            self._phases.note_bookmark(serial)
+
+    def _record_local(self, shelf: Shelf, serial: int) -> bytes | None:
+        try:
+            state = self.state.capture_local()
+            data = plain.dumps(state)
+        except Exception as error:
+            self._warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="local")
+            return None
+        if state["left out"]:
+            self._warn(
+                f"{', '.join(state['left out'][:3])} outgrew the {CAP_BYTES >> 20} MB that a step may copy. "
+                "Training is not affected, but after a resume that state will not be exact.",
+                topic="cap",
+            )
+        self._store(shelf, serial, data)
+        return data
+
+    def _store(self, shelf: Shelf, serial: int, data: bytes) -> None:
+        try:
+            self._slots.write(shelf, serial, data)
+        except OSError as error:
+            self._warn(f"a resume may not be exact, since a rank's own state can't be kept: {error}", topic="slots")
+
+    def _warn(self, message: str, *, topic: str) -> None:
+        if topic not in self._warned and self._trainer.is_global_zero:
+            say(message)
+        self._warned.add(topic)
+
+    def _reach(self, milestone: Milestone) -> None:
+        self.state.milestones.reach(milestone)
+
+    def _set_up_data(self, original: Callable[[], None]) -> None:
+        if internals.builds_train_loader(self._trainer):
+            self._reach("build")
+        original()
+
+    def _before_early_iterator(self) -> None:
+        if not self.state.milestones.replaying:
+            self.state.iterated_early = True
+        if self.state.iterated_early:
+            self._reach("iterate")
+
+    def _begin_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        if internals.epoch_makes_iterator(self._trainer):
+            self.state.iterated_early = False
+            self._reach("iterate")
+        self.state.fetch_offset = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        original(fetcher)
+        self._reach("draw")
+        self._paused = self._new_epoch = True
+
+    def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        if self._paused:
+            self._resume_training()
+        self._window_open = True
+        original(fetcher)
+        if self._updating:
+            self.take("after_batch")
+
+    def _resume_training(self) -> None:
+        # A new epoch clears the gradients, unless the user manages them.
+        fresh = not self._window_open or (self._new_epoch and self._trainer.lightning_module.automatic_optimization)
+        self._paused = self._new_epoch = False
+        self.state.rescan()
+        if self._bookmarks.last is None:  # a restart from the beginning is exact without a checkpoint
+            self.state.changes.at_bookmark()
+            self._record_order()
+        elif fresh:
+            self.take("before_batch")
+
+    def continue_epoch(self, moment: Moment) -> None:
+        """Stand where a resume has put the Trainer."""
+        self._paused = self._new_epoch = False
+        self.take(moment)
+
+    def _before_bare_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if len(args) == 1 and kwargs.get("closure") is None:  # an optimizer that bypasses Lightning's wrapper
+            self._begin_update()
+
+    def _begin_update(self) -> None:
+        if self._updating:
+            return
+        self._synchronize()
+        self.state.changes.at_update()
+        self._stop_recording_order()
+        batches = self._trainer.fit_loop.epoch_loop.batch_progress.total.completed + 1
+        self._bookmarks.leave(towards=serial_of(batches, "after_batch"))
+        self._updating = True
+
+    def _synchronize(self) -> None:
+        """On a GPU the host runs ahead. The lock means something only if the device is where the host is."""
+        if self.state.device.type == "cuda":
+            torch.cuda.current_stream(self.state.device).synchronize()
+
+    def _pause(self) -> None:
+        """Validation and an epoch's last hooks may change the weights, as `WeightAveraging` does: copy them first."""
+        bookmarks = self._bookmarks
+        if bookmarks.live and (bookmark := bookmarks.last) is not None:
+            self._store("pause", bookmark.serial, bookmark.local)
+            with self._phases.nested("checkpoint", self._phases.deadlines.of("checkpoint")):
+                self._keep_copy(bookmark)
+            self.state.changes.at_pause()
+            bookmarks.leave()
+        self._paused = True
+
+    def _keep_copy(self, bookmark: Bookmark) -> None:
+        trainer, size = self._trainer, self.state.size()
+        self._bookmarks.keep(None)  # first, so that there are never two
+        if size > SMALL_STATE_BYTES:
+            if trainer.global_rank not in (0, trainer.world_size - 1):
+                return
+            if 4 * size > psutil.virtual_memory().available:
+                message = "host memory is too short to copy the weights, so a failure in validation can't be saved."
+                return self._warn(message, topic="memory")
+        try:
+            self._bookmarks.keep(self.state.copy(bookmark))
+        except Exception as error:
+            self._warn(
+                f"the weights can't be copied, so a failure in validation can't be saved: {error!r}", topic="copy"
+            )
+
+    def _record_order(self) -> None:
+        """Note the order in which gradients arrive in the first step, which DDP then builds its buckets from."""
+        if self.state.ddp is None or self._trainer.world_size < 3 or self._order_hooks:
+            return
+        for name, weight in self._trainer.lightning_module.named_parameters():
+            if weight.requires_grad:
+                hook = weight.register_post_accumulate_grad_hook(lambda _, name=name: self._arrivals.setdefault(name))
+                self._order_hooks.append(hook)
+
+    def _stop_recording_order(self) -> None:
+        if self._order_hooks:
+            self.state.gradient_order = list(self._arrivals)
+        while self._order_hooks:
+            self._order_hooks.pop().remove()

@@ -1,0 +1,207 @@
+"""Puts a Trainer back exactly where a bookmark was taken, and runs the fit loop on from there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_resilience.checkpoint import plain, rng
+from lightning_resilience.checkpoint.changes import fingerprints
+from lightning_resilience.checkpoint.saved_state import SavedState
+from lightning_resilience.console import say
+from lightning_resilience.patches import Patches
+from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.recorder import Recorder
+from lightning_resilience.watch import torch_private
+from lightning_resilience.watch.phases import Phases
+
+
+class Resume:
+    def __init__(self, trainer: Trainer, path: Path, phases: Phases, patches: Patches, *, restarted: bool) -> None:
+        self._trainer, self._path, self._phases, self._restarted = trainer, path, phases, restarted
+        self._saved: SavedState
+        self._differences: list[str] = []
+        patches.around(*internals.load_checkpoint(trainer), self._load)
+
+    def _load(self, original: Callable[..., None], /, *users_choice: Any) -> None:
+        """Our checkpoint is later than any `ckpt_path` of the same run."""
+        try:
+            original(str(self._path), False)  # the run wrote it, so it may hold whatever the hyperparameters do
+        except Exception as error:
+            raise RuntimeError(
+                f"The run's checkpoint {self._path} can't be loaded: {error}\nDelete that file to go back to the one "
+                "before it, or start afresh with ResilienceCallback(resume=False)."
+            ) from error
+        self._saved = SavedState.read(internals.loaded_checkpoint(self._trainer), self._path)
+
+    def run(self, recorder: Recorder, original: Callable[[], None]) -> None:
+        """Takes the place of the fit loop's `run`, whose own way to resume skips or repeats parts of an epoch."""
+        trainer, saved, state = self._trainer, self._saved, recorder.state
+        fit_loop = trainer.fit_loop
+        own = trainer.global_rank in saved.ranks and saved.world_size == trainer.world_size
+        local = plain.loads(saved.ranks.get(trainer.global_rank) or saved.ranks[min(saved.ranks)])
+        loop = self._fitted_to_world_size()
+        state.gradient_order, state.iterated_early = loop["gradient_order"], loop["iterated_early"]
+        state.fetch_offset = loop["fetch_offset"]
+        state.milestones.recorded = local["milestones"] if own else {}
+        state.milestones.replaying = True
+        internals.forget_restart(trainer)
+
+        # The hooks at the start of training and of the epoch run again, because they set things that no checkpoint
+        # holds. What they do to the things that it does hold is then undone.
+        small, progress = state.capture_small(), state.progress.capture()
+        weights = fingerprints(trainer.lightning_module.named_parameters())
+        with self._as_of_epoch(loop["train_loader_epoch"]):
+            fit_loop.setup_data()
+        fit_loop.reset()
+        self._set_up_validation(loop)
+        fit_loop.on_run_start()
+        internals.restore_loop_extras(trainer, loop)
+        if saved.moment != "finished":
+            fit_loop.on_advance_start()
+        state.progress.restore(progress)
+        if fingerprints(trainer.lightning_module.named_parameters()) != weights:
+            internals.reload_weights(trainer, str(self._path))
+        state.restore_small(small)
+        trainer.should_stop = loop["should_stop"]
+
+        if saved.moment != "finished":
+            self._phases.enter("resume")
+            self._lay_out_buckets(recorder)
+            self._move_to_position(recorder, loop["batches_drawn"])
+        if state.ddp is not None:
+            state.ddp.require_forward_param_sync = loop["syncs_buffers_next"]
+        state.milestones.replaying = False
+        state.restore_local(local, own=own)
+        self._announce(local["left out"])
+        if saved.moment != "finished":
+            self._train_on(recorder)
+        fit_loop.on_run_end()
+
+    def _train_on(self, recorder: Recorder) -> None:
+        fit_loop = self._trainer.fit_loop
+        epoch_loop = fit_loop.epoch_loop
+        once = Patches()
+
+        def continue_epoch(original: object, fetcher: Any) -> None:
+            once.undo()
+            internals.profile_fetches(self._trainer)
+            recorder.continue_epoch(self._saved.moment)
+            if self._saved.moment == "after_batch":
+                epoch_loop.on_advance_end(fetcher)  # validation, if it is due
+
+        once.around(epoch_loop, "reset", lambda original: None)
+        once.around(epoch_loop, "on_run_start", continue_epoch)
+        with suppress(StopIteration):
+            fit_loop.advance()
+            fit_loop.on_advance_end()
+            while not fit_loop.done:
+                fit_loop.on_advance_start()
+                fit_loop.advance()
+                fit_loop.on_advance_end()
+
+    def _fitted_to_world_size(self) -> dict[str, Any]:
+        """On another number of ranks, the same share of the epoch is another number of batches."""
+        trainer, saved = self._trainer, self._saved
+        if saved.world_size == trainer.world_size:
+            return saved.loop
+        self._differences.append(f"the run had {saved.world_size} ranks and now has {trainer.world_size}")
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        drawn = saved.loop["batches_drawn"] * saved.world_size // trainer.world_size
+        drawn -= drawn % trainer.accumulate_grad_batches
+        vars(progress.current).update(dict.fromkeys(vars(progress.current), drawn))
+        return saved.loop | {"batches_drawn": drawn, "fetch_offset": 0}
+
+    @contextmanager
+    def _as_of_epoch(self, epoch: float) -> Iterator[None]:
+        """A loader may depend on the epoch in which it was built."""
+        counter = self._trainer.fit_loop.epoch_progress.current
+        now = counter.completed
+        counter.completed = int(epoch) if epoch >= 0 else now
+        try:
+            yield
+        finally:
+            counter.completed = now
+
+    def _set_up_validation(self, loop: dict[str, Any]) -> None:
+        """Building a loader and starting its persistent workers draw random numbers, once. That must be behind us."""
+        trainer = self._trainer
+        if loop["validation_workers"] is None:
+            return
+        trainer.validating = True
+        with self._as_of_epoch(loop["validation_loader_epoch"]):
+            trainer.fit_loop.epoch_loop.val_loop.setup_data()
+        trainer.training = True
+        for loader, started in zip(
+            internals.validation_loaders(trainer) or [], loop["validation_workers"], strict=False
+        ):
+            if started:
+                iter(loader)
+
+    def _lay_out_buckets(self, recorder: Recorder) -> None:
+        ddp, order = recorder.state.ddp, recorder.state.gradient_order
+        if ddp is None or self._trainer.world_size < 3 or (ddp.find_unused_parameters and not ddp.static_graph):
+            return
+        weights = dict(self._trainer.lightning_module.named_parameters())
+        reduced = {id(weight) for weight in torch_private.reduced_parameters(ddp) or ()}
+        ordered = [weights[name] for name in order if name in weights and id(weights[name]) in reduced]
+        if reduced and len(ordered) == len(reduced):
+            torch_private.lay_out_buckets(ddp, ordered)
+        elif self._saved.world_size == self._trainer.world_size:
+            self._differences.append("DDP sums the first step's gradients in another order")
+
+    def _move_to_position(self, recorder: Recorder, batches: int) -> None:
+        trainer, state = self._trainer, recorder.state
+        fetcher, loaders = internals.train_fetcher(trainer), internals.train_loaders(trainer)
+        if not state.iterated_early:
+            state.milestones.reach("iterate")
+            iter(fetcher)
+            if any(map(torch_private.has_live_workers, loaders)):
+                self._differences.append("persistent loader workers start new random streams")
+        fetcher.fetched += state.fetch_offset
+        state.milestones.reach("draw")
+        if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
+            return
+        if any(hasattr(loader, "state_dict") for loader in loaders):
+            self._differences.append("a stateful loader is replayed, not restored")
+        iterators = internals.train_iterators(trainer).iterators
+        if (
+            len(loaders) == 1
+            and fetcher.length is not None
+            and torch_private.skip_indices(loaders[0], iterators[0], batches)
+        ):
+            return internals.count_skipped_batches(trainer, batches)
+        self._replay(fetcher, batches, exact_with_random_draws=len(loaders) == 1 and fetcher.length is not None)
+
+    def _replay(self, fetcher: Any, batches: int, *, exact_with_random_draws: bool) -> None:
+        after_first = None
+        for index in range(batches):
+            self._phases.enter("resume")  # each batch gets the time of a first one
+            drawn = next(fetcher, None)
+            if isinstance(drawn, Iterator):  # `training_step` takes the iterator itself
+                next(drawn, None)
+            if index == 0:
+                after_first = self._random_state()
+        if not exact_with_random_draws and after_first not in (None, self._random_state()):
+            self._differences.append("the loader draws from the same random numbers as the model")
+
+    def _random_state(self) -> object:
+        return rng.capture(torch.device("cpu"), [])
+
+    def _announce(self, left_out: list[str]) -> None:
+        trainer = self._trainer
+        self._phases.enter("resume")
+        if not trainer.is_global_zero:
+            return
+        if self._saved.moment == "finished":
+            return say(f"this fit had finished at step {trainer.global_step} before the restart; going on from there.")
+        differences = self._saved.differences + self._differences
+        if left_out:
+            differences.append(f"{', '.join(left_out[:3])} was too large to record")
+        line = f"resuming at step {trainer.global_step}"
+        if not self._restarted:
+            line += f" from {self._path} (to start afresh, delete that run's folder or pass resume=False)"
+        say(line + (f", but not exactly: {'; '.join(differences)}." if differences else "."))

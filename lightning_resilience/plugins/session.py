@@ -1,0 +1,199 @@
+"""One Trainer call under our watch: wires watching, saving and resuming together."""
+
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lightning_resilience.checkpoint.bookmarks import Bookmarks, Holding
+from lightning_resilience.checkpoint.identity import name_run
+from lightning_resilience.checkpoint.rescue import Rescue
+from lightning_resilience.checkpoint.run_folder import RunFolder, check_writable
+from lightning_resilience.checkpoint.slots import Slots
+from lightning_resilience.console import say
+from lightning_resilience.launch import invocation
+from lightning_resilience.launch.membership import Place, join
+from lightning_resilience.launch.response import Response
+from lightning_resilience.patches import Patches
+from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.phase_hooks import PhaseHooks
+from lightning_resilience.plugins.recorder import Recorder
+from lightning_resilience.plugins.resume import Resume
+from lightning_resilience.watch import torch_private
+from lightning_resilience.watch.deadlines import Deadlines
+from lightning_resilience.watch.phases import Phases
+from lightning_resilience.watch.timeouts import Timeouts
+
+_fits = itertools.count(1)
+_last_run_folder: Path | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    dirpath: str | os.PathLike[str] | None
+    timeouts: Timeouts
+    resume: bool
+    run_name: str | None
+
+    def root(self, trainer: Trainer) -> Path:
+        """The folder that holds the runs' folders, checked to be writable."""
+        return check_writable(self.dirpath or os.path.join(trainer.default_root_dir, "resilience"))
+
+
+def _why_state_cannot_be_saved(trainer: Trainer) -> str | None:
+    """We save one rank's weights and optimizer as everyone's, which is right only where we know them to be equal."""
+    strategy = trainer.strategy
+    known = DDPStrategy if isinstance(strategy, DDPStrategy) else SingleDeviceStrategy
+    own_ways = ("save_checkpoint", "lightning_module_state_dict", "optimizer_state", "load_checkpoint")
+    if not isinstance(strategy, known) or any(getattr(type(strategy), n) is not getattr(known, n) for n in own_ways):
+        return f"{type(strategy).__name__} keeps its state in its own way"
+    if type(internals.ddp_comm_state(trainer)).__name__ == "PostLocalSGDState":
+        return "with post-local SGD the ranks' weights differ"
+    for optimizer in trainer.optimizers:
+        if hasattr(optimizer, "consolidate_state_dict") or hasattr(optimizer, "averager"):
+            return f"with {type(optimizer).__name__} the ranks' states differ"
+    ignored = set(getattr(strategy.model, "parameters_to_ignore", ()))
+    if any(name in ignored and weight.requires_grad for name, weight in trainer.lightning_module.named_parameters()):
+        return "some parameters are left out of DDP, so the ranks' weights differ"
+    return None
+
+
+class Session:
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+        self._trainer, self._settings = trainer, settings
+        self._fitting = trainer.state.fn == "fit"
+        self._fit_number = next(_fits) if self._fitting and trainer.is_global_zero else 0
+        self.recorder: Recorder | None = None
+        self.is_open = False
+        self._resume: Resume | None = None
+        self._patches, self._lasting = Patches(), Patches()
+        try:
+            self._open()
+        except BaseException:
+            self._patches.undo()
+            self._lasting.undo()
+            raise
+        self.is_open = True
+
+    def _open(self) -> None:
+        global _last_run_folder
+        trainer, patches = self._trainer, self._patches
+        usual = internals.group_timeout(trainer)
+        deadlines_given = partial(Deadlines, self._settings.timeouts, group_timeout=usual.total_seconds())
+        startup = deadlines_given(fired={}, restartable=False).of("startup")
+        member = self._membership = join(self._place(), self._open_folder, startup, patches, self._lasting)
+        _last_run_folder = member.folder.path
+        board = member.board
+        deadlines = deadlines_given(fired=member.fired, restartable=member.supervisor.restarts)
+        self._phases = phases = Phases(board.node.pages[board.rank], deadlines)
+        phases.activate()
+        patches.on_undo(phases.finish)
+        if internals.uses_process_groups(trainer):
+            torch_private.install_backstop(deadlines.backstop, usual, patches)
+
+        self._bookmarks, self._slots = Bookmarks(), Slots(board.node, board.rank)
+        patches.on_undo(self._slots.close)
+        time_to_save = deadlines.of("checkpoint").limit
+        self._rescue = Rescue(board, self._bookmarks, self._slots, member.folder, self._assemble, time_to_save)
+        self._response = response = Response(member, phases, self._bookmarks, self._rescue, self._device_is_busy)
+        self.phase_hooks = PhaseHooks(trainer, phases, patches)
+        if self._fitting and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            patches.before(*internals.run_stage(trainer), self._start_recording)
+            response.saves = _why_state_cannot_be_saved(trainer) is None
+            if member.checkpoint and response.saves:
+                self._resume = Resume(trainer, member.checkpoint, phases, patches, restarted=member.restarted)
+        patches.after(*internals.end_of_call(trainer), self._finish)
+
+        response.watchdog.start()
+        patches.on_undo(response.watchdog.stop)
+        response.signals.install(response.watchdog.wakeup_descriptor, patches)
+        internals.take_over_signals(trainer, response.signals.reassert, patches)
+        internals.pause_child_observer(self._lasting)
+
+    def _place(self) -> Place:
+        trainer = self._trainer
+        if not internals.uses_process_groups(trainer):
+            return Place(0, 1, None)
+        cluster: Any = getattr(trainer.strategy, "cluster_environment", None)
+        return Place(trainer.global_rank, trainer.world_size, (cluster.main_address, cluster.main_port))
+
+    def _open_folder(self) -> RunFolder:
+        trainer, settings = self._trainer, self._settings
+        root = settings.root(trainer)
+        if not self._fitting and _last_run_folder is not None and _last_run_folder.parent == root:
+            return RunFolder(_last_run_folder)  # a test belongs to the fit before it
+        call = f"fit-{self._fit_number}" if self._fitting else "evaluation"
+        if settings.run_name is not None:
+            name = settings.run_name if call == "fit-1" else f"{settings.run_name}.{call}"
+        else:
+            model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
+            facts = [model.hparams, datamodule and datamodule.hparams, internals.requested_checkpoint()]
+            name = name_run(invocation.command(), call, model, facts)
+        return RunFolder.open(root, name, resume=settings.resume)
+
+    def _device_is_busy(self) -> bool:
+        """On a GPU a rank waits for others wherever it next reads a tensor, which its stack does not show."""
+        device = self._trainer.strategy.root_device
+        if device.type != "cuda" or not torch.cuda.is_initialized():
+            return False
+        try:
+            return not torch.cuda.default_stream(device).query()
+        except RuntimeError:  # a broken context, which the training thread is about to report
+            return False
+
+    def _start_recording(self) -> None:
+        """Not earlier: a learning rate finder trains and then takes it all back, and the optimizers must exist."""
+        trainer, patches = self._trainer, self._patches
+        if reason := _why_state_cannot_be_saved(trainer):
+            self._response.saves = False
+            if trainer.is_global_zero:
+                say(f"watching only: {reason}, so a failure is named but nothing is saved or resumed.")
+            return
+        self.recorder = Recorder(trainer, self._phases, self._bookmarks, self._slots, patches)
+        if self._resume:
+            patches.around(trainer.fit_loop, "run", partial(self._resume.run, self.recorder))
+        patches.around(trainer.fit_loop, "on_run_end", self._end_training)
+
+    def _end_training(self, original: Callable[[], None]) -> None:
+        """A restart runs the whole script again, and must not train again what is finished."""
+        assert self.recorder is not None
+        member = self._membership
+        if member.supervisor.restarts and member.supervisor.store_address:
+            with self._phases.nested("checkpoint", self._phases.deadlines.of("checkpoint")):
+                self.recorder.take("finished")
+                outcome = self._rescue.save(
+                    "finished", range(member.board.world_size), patience=self._phases.deadlines.of("epoch_end").limit
+                )
+                self._bookmarks.leave()
+            if outcome.problem and self._trainer.is_global_zero:
+                say(f"the finished training could not be saved ({outcome.problem}), so a restart would repeat it.")
+        original()
+
+    def _assemble(self, holding: Holding) -> tuple[dict[str, Any], list[str]]:
+        assert self.recorder is not None
+        return self.recorder.state.assemble(holding)
+
+    def _finish(self) -> None:
+        member = self._membership
+        self._response.on_finish()
+        if member.board.rank == 0 and not self._response.watchdog.alarmed:
+            member.retire_folder(fitting=self._fitting)
+        self._close(None)
+
+    def fail(self, exception: BaseException) -> None:
+        self._response.on_exception(exception)
+        self._close(exception)
+
+    def _close(self, exception: BaseException | None) -> None:
+        self.is_open = False
+        self.recorder = None
+        self._bookmarks.keep(None)
+        self._patches.undo()
+        self._response.conclude(exception, self._lasting)

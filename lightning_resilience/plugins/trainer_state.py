@@ -1,0 +1,211 @@
+"""Reads a Trainer's state into a bookmark, and builds a Lightning checkpoint from one."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_resilience.checkpoint import plain, rng
+from lightning_resilience.checkpoint.bookmarks import Bookmark, Holding
+from lightning_resilience.checkpoint.changes import Changes
+from lightning_resilience.checkpoint.data_position import Milestones, generators_of
+from lightning_resilience.checkpoint.model_state import ModelState, apply_to_state_dict
+from lightning_resilience.plugins import internals
+from lightning_resilience.watch.torch_private import has_live_workers, no_collectives
+
+
+def _overrides(callback: pl.Callback, hook: str) -> bool:
+    return getattr(type(callback), hook) is not getattr(pl.Callback, hook)
+
+
+class TrainerState:
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.trainer = trainer
+        self.device = trainer.strategy.root_device
+        model = trainer.lightning_module
+        # A callback's own modules count too: its metrics, or an averaged model whose buffers differ between ranks.
+        owned = {
+            f"<{callback.state_key}>.{name}": value
+            for callback in internals.callbacks(trainer)
+            for name, value in vars(callback).items()
+            if isinstance(value, nn.Module) and value is not model
+        }
+        self.model_state = ModelState({"": model, **owned})
+        self.changes = Changes(model)
+        self.progress = internals.Progress(trainer)
+        self.milestones = Milestones(self.device, partial(internals.train_loaders, trainer))
+        #: The parameters' names in the order in which their gradients arrived in the run's first step.
+        self.gradient_order: list[str] = []
+        #: Whether the epoch's iterator is the one that was made along with its loader.
+        self.iterated_early = True
+        #: What the fetcher's count started from; not 0 after Lightning's own resume in the middle of an epoch.
+        self.fetch_offset = 0
+        self._stateful_callbacks = [
+            callback for callback in internals.callbacks(trainer) if _overrides(callback, "state_dict")
+        ]
+        self._generators: list[torch.Generator] = []
+
+    @property
+    def ddp(self) -> DistributedDataParallel | None:
+        model = self.trainer.strategy.model
+        return model if isinstance(model, DistributedDataParallel) else None
+
+    def rescan(self) -> None:
+        self.model_state.rescan()
+        self._generators = generators_of(self._all_loaders())
+
+    def _all_loaders(self) -> list[Any]:
+        return internals.train_loaders(self.trainer) + (internals.validation_loaders(self.trainer) or [])
+
+    def capture_local(self) -> dict[str, Any]:
+        return {
+            "random numbers": rng.capture(self.device, self._generators),
+            **self.model_state.capture(self.changes.changing_buffers),
+            "logged values": internals.capture_logged_values(self.trainer),
+            "latest values": internals.capture_latest_values(self.trainer),
+            "milestones": self.milestones.recorded,
+        }
+
+    def restore_local(self, state: dict[str, Any], *, own: bool) -> None:
+        """Another rank's state can stand in for a lost one, but two ranks must not draw the same numbers."""
+        self.rescan()
+        self.model_state.restore(state, self.device)
+        internals.restore_logged_values(self.trainer, state["logged values"])
+        internals.restore_latest_values(self.trainer, state["latest values"])
+        if own:
+            rng.restore(state["random numbers"], self.device, self._generators)
+
+    def capture_small(self) -> dict[str, Any]:
+        """The state that hooks can change without an update, apart from the weights."""
+        trainer = self.trainer
+        return plain.snapshot(  # type: ignore[no-any-return]
+            {
+                "callbacks": {c.state_key: state for c in self._stateful_callbacks if (state := c.state_dict())},
+                "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+                "param_groups": [
+                    [
+                        {key: value for key, value in group.items() if key != "params"}
+                        for group in optimizer.param_groups
+                    ]
+                    for optimizer in trainer.optimizers
+                ],
+                "precision": trainer.precision_plugin.state_dict(),
+                "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else {},  # type: ignore[attr-defined]
+            }
+        )
+
+    def restore_small(self, small: dict[str, Any]) -> None:
+        trainer = self.trainer
+        for callback in self._stateful_callbacks:
+            state = small["callbacks"].get(callback.state_key)
+            if state and not isinstance(callback, pl.callbacks.Checkpoint | pl.callbacks.Timer):
+                callback.load_state_dict(state)
+        for config, state in zip(trainer.lr_scheduler_configs, small["lr_schedulers"], strict=False):
+            config.scheduler.load_state_dict(state)
+        for optimizer, groups in zip(trainer.optimizers, small["param_groups"], strict=False):
+            for group, settings in zip(optimizer.param_groups, groups, strict=False):
+                group.update(settings)
+        if small["datamodule"]:
+            trainer.datamodule.load_state_dict(small["datamodule"])  # type: ignore[attr-defined]
+
+    def capture_shared(self) -> dict[str, Any]:
+        trainer, ddp = self.trainer, self.ddp
+        fetcher, validation = internals.train_fetcher(trainer), internals.validation_loaders(trainer)
+        loop = {
+            **internals.loop_extras(trainer),
+            "batches_drawn": fetcher.fetched - self.fetch_offset - len(getattr(fetcher, "batches", ())),
+            "fetch_offset": self.fetch_offset,
+            "iterated_early": self.iterated_early,
+            "validation_workers": None if validation is None else [has_live_workers(loader) for loader in validation],
+            "should_stop": bool(trainer.should_stop),
+            "gradient_order": self.gradient_order,
+            "syncs_buffers_next": ddp is not None and ddp.require_forward_param_sync,
+        }
+        return {
+            "loop": loop,
+            "epoch": trainer.current_epoch,
+            "progress": self.progress.capture(),
+            "small": self.capture_small(),
+            "restless weights": self.changes.copy_restless_weights(),
+            "write counts": self.changes.write_counts(),
+        }
+
+    def assemble(self, holding: Holding) -> tuple[dict[str, Any], list[str]]:
+        """The checkpoint of a holding, and what in it may be inexact. Runs on a thread other than training's."""
+        if holding.copy is not None:
+            return dict(holding.copy["checkpoint"]), list(holding.copy["differences"])
+        with self._side_stream():
+            checkpoint, differences = self._from_live_weights(holding.bookmark)
+            return checkpoint if self.device.type == "cpu" else plain.copy_to_host(checkpoint), differences
+
+    def copy(self, bookmark: Bookmark) -> Holding:
+        """The whole checkpoint in host memory. The hooks that this runs must not disturb the random numbers."""
+        random_state = rng.capture(self.device, [])
+        checkpoint, differences = self._from_live_weights(bookmark)
+        rng.restore(random_state, self.device, [])
+        return Holding(bookmark, {"checkpoint": plain.copy_to_host(checkpoint), "differences": differences})
+
+    def size(self) -> int:
+        model = self.trainer.lightning_module
+        states = [list(optimizer.state.values()) for optimizer in self.trainer.optimizers]
+        return plain.tensor_bytes([list(model.parameters()), list(model.buffers()), states])
+
+    def _side_stream(self) -> AbstractContextManager[object]:
+        """Training's own stream may be stuck behind a collective."""
+        return torch.cuda.stream(torch.cuda.Stream(self.device)) if self.device.type == "cuda" else nullcontext()
+
+    def _from_live_weights(self, bookmark: Bookmark) -> tuple[dict[str, Any], list[str]]:
+        trainer, shared = self.trainer, bookmark.shared
+        model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
+        small = plain.snapshot(shared["small"])  # the hooks below may change what they are given
+        with no_collectives():
+            state_dict = trainer.strategy.lightning_module_state_dict()
+        apply_to_state_dict(plain.loads(bookmark.local), state_dict)
+        state_dict.update((name, weight) for name, weight in shared["restless weights"].items() if name in state_dict)
+        optimizer_states = [optimizer.state_dict() for optimizer in trainer.optimizers]
+        for state, groups in zip(optimizer_states, small["param_groups"], strict=False):
+            state["param_groups"] = [live | saved for live, saved in zip(state["param_groups"], groups, strict=False)]
+        checkpoint = {
+            "epoch": shared["epoch"],
+            "global_step": bookmark.step,
+            "pytorch-lightning_version": pl.__version__,
+            "state_dict": state_dict,
+            "loops": self.progress.as_checkpoint_entry(shared["progress"], shared["loop"]),
+            "callbacks": small["callbacks"],
+            "optimizer_states": optimizer_states,
+            "lr_schedulers": small["lr_schedulers"],
+            **internals.hyperparameter_entries(model),
+            **internals.hyperparameter_entries(datamodule),
+        }
+        for owner, state in ((trainer.precision_plugin, small["precision"]), (datamodule, small["datamodule"])):
+            if state:
+                checkpoint[type(owner).__qualname__] = state
+        differences = self._run_save_hooks(checkpoint)
+        if unrecorded := self.changes.unrecorded(shared["write counts"], shared["restless weights"]):
+            more = f" and {len(unrecorded) - 1} more" if len(unrecorded) > 1 else ""
+            differences.append(f"{unrecorded[0]}{more} changed after the step was finished")
+        return checkpoint, differences
+
+    def _run_save_hooks(self, checkpoint: dict[str, Any]) -> list[str]:
+        trainer, model = self.trainer, self.trainer.lightning_module
+        hooks: list[tuple[object, Callable[[dict[str, Any]], None]]] = [
+            (trainer.precision_plugin, trainer.precision_plugin.on_save_checkpoint),
+            *(
+                (callback, partial(callback.on_save_checkpoint, trainer, model))
+                for callback in internals.callbacks(trainer)
+            ),
+            (model, model.on_save_checkpoint),
+        ]
+        failures = []
+        for owner, hook in hooks:
+            try:
+                with no_collectives():
+                    hook(checkpoint)
+            except Exception as error:  # weights without this hook's part are worth more than nothing
+                failures.append(f"{type(owner).__name__}.on_save_checkpoint could not run ({error})")
+        return failures
