@@ -1,0 +1,43 @@
+import itertools
+
+import pytest
+
+from tests.harness.job import Job, Server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("server"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def job(server, tmp_path):
+    """Makes `Job`s. Their output is shown when the test fails."""
+    jobs = []
+
+    def make(*args, **options):
+        jobs.append(Job(server, tmp_path / f"job-{len(jobs)}", *args, **options))
+        return jobs[-1]
+
+    yield make
+    server.clean_up(0)
+    for made in jobs:
+        print(made.output)
+
+
+@pytest.fixture(scope="session")
+def unbroken(server, tmp_path_factory):
+    """The results of a job's script under stock Lightning, with no fault."""
+    results, root, numbers = {}, tmp_path_factory.mktemp("stock"), itertools.count()
+
+    def results_of(job):
+        key = job.script, job.ranks
+        if key not in results:
+            stock = Job(server, root / str(next(numbers)), job.script, use="stock", ranks=job.ranks)
+            results[key] = stock.run().results()
+            assert len(stock.events("done", None)) >= job.ranks, stock.output
+        return results[key]
+
+    return results_of

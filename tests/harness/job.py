@@ -1,0 +1,196 @@
+"""Runs a training script as a user would, and reads back what happened."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from tests.harness.server import WarmProcess, ask
+
+TIME_LIMIT = 90
+_HERE = Path(__file__).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fault(kind, rank, step, hook="on_train_batch_start", **options):
+    """The arguments of a `FaultInjector`."""
+    return {"fault": kind, "rank": rank, "step": step, "hook": hook, **options}
+
+
+class Server:
+    def __init__(self, folder):
+        self.address = str(folder / "socket")
+        self.process = subprocess.Popen(
+            [sys.executable, _HERE / "server.py", self.address],
+            stdout=subprocess.PIPE,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+        )
+        assert self.process.stdout.readline() == b"ready\n"
+
+    def clean_up(self, patience):
+        return ask(self.address, do="clean", patience=patience)
+
+    def close(self):
+        self.clean_up(0)
+        self.process.kill()
+        self.process.communicate()
+
+
+class Job:
+    """A script in a folder of its own. Starting it again is the user typing the same command again.
+
+    `use` is what `toy.fit` adds to the Trainer: "strategy", "callback" or "stock". `launcher` is "python",
+    "torchrun", or "hosts", which starts each rank by itself as Slurm does, on the host that `hosts` gives for it.
+    """
+
+    def __init__(self, server, folder, script="fit()", *, use="strategy", launcher="python", ranks=2, **options):
+        self.server, self.folder, self.script = server, folder, script
+        self.use, self.launcher, self.ranks = use, launcher, ranks
+        self.cold, self.hosts = options.pop("cold", False), options.pop("hosts", None)
+        self.restarts, self.env = options.pop("torchrun_restarts", 3), options.pop("env", {})
+        self.arguments, self.stdin = options.pop("arguments", ["train.py"]), options.pop("stdin", None)
+        self.options = options
+        folder.mkdir()
+        shutil.copy(_HERE / "toy.py", folder)
+        (folder / "train.py").write_text("from toy import *\n" + textwrap.dedent(script).lstrip("\n") + "\n")
+
+    def start(self):
+        settings = {"use": self.use, "ranks": self.ranks, "folder": str(self.folder), **self.options}
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "LIGHTNING_RES"))}
+        env |= {"TOY": json.dumps(settings), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        env |= {"LIGHTNING_RESILIENCE_SCRATCH": str(self._scratch(0))} | self.env
+        if self.launcher == "hosts":
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            self.processes = [
+                self._start(
+                    self.arguments,
+                    env | {"LOCAL_RANK": str(rank), "LIGHTNING_RESILIENCE_SCRATCH": str(self._scratch(host))},
+                )
+                for rank, host in enumerate(self.hosts or [0] * self.ranks)
+            ]
+        elif self.launcher == "torchrun":
+            torchrun = [
+                "-m",
+                "torch.distributed.run",
+                f"--nproc-per-node={self.ranks}",
+                f"--max-restarts={self.restarts}",
+            ]
+            torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+            self.processes = [self._start(torchrun + self.arguments, env)]
+        else:
+            has_agent = self.use == "strategy" and self.options.get("max_restarts") != 0
+            self.processes = [self._start(self.arguments, env, execs=has_agent)]
+        self.process = self.processes[0]
+        return self
+
+    def _scratch(self, host):
+        path = self.folder / "scratch" / str(host)
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def _start(self, arguments, env, **request):
+        request |= {"cwd": str(self.folder), "log": str(self.folder / "output.log"), "stdin": self.stdin}
+        return WarmProcess(self.server.address, arguments=arguments, env=env, cold=self.cold, **request)
+
+    def wait(self):
+        """Every job must end within the time limit, and leave no process behind."""
+        try:
+            self.statuses = [process.wait(TIME_LIMIT) for process in self.processes]
+        except subprocess.TimeoutExpired:
+            self.server.clean_up(0)
+            raise AssertionError(f"still running after {TIME_LIMIT} s:\n{self.output}") from None
+        self.status = self.statuses[0]
+        leftovers = self.server.clean_up(20)
+        assert not leftovers, f"{leftovers} processes outlived the job:\n{self.output}"
+        return self
+
+    def run(self):
+        return self.start().wait()
+
+    def wait_until(self, condition):
+        give_up = time.monotonic() + TIME_LIMIT
+        while True:
+            ended = self.process.poll() is not None
+            if condition():
+                return self
+            assert not ended and time.monotonic() < give_up, f"it never happened:\n{self.output}"
+            time.sleep(0.01)
+
+    def wait_for(self, event, count=1, rank=0):
+        return self.wait_until(lambda: len(self.events(event, rank)) >= count)
+
+    def wait_for_output(self, text):
+        return self.wait_until(lambda: text in self.output)
+
+    def open_gate(self, name="gate"):
+        """Let the ranks in `toy.gate` go on."""
+        (self.folder / name).touch()
+
+    def pid(self, rank):
+        return self.events("start", rank)[-1]["pid"]
+
+    def all_processes(self):
+        return psutil.Process(self.server.process.pid).children(recursive=True)
+
+    def events(self, kind, rank=0):
+        path = self.folder / "events.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [event for event in map(json.loads, lines) if event["event"] == kind and rank in (None, event["rank"])]
+
+    @property
+    def output(self):
+        path = self.folder / "output.log"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    @property
+    def said(self):
+        """Our lines on the console, without the fault injector's."""
+        return "\n".join(line for line in self.output.splitlines() if "[resilience]" in line and "FaultInj" not in line)
+
+    @property
+    def attempts(self):
+        return len(self.events("start"))
+
+    @property
+    def incidents(self):
+        paths = sorted(self.folder.glob("**/incidents/*.json"), key=lambda path: path.name)
+        return [json.loads(path.read_text()) for path in paths]
+
+    @property
+    def verdicts(self):
+        return [(incident["kind"], incident["culprit_ranks"]) for incident in self.incidents]
+
+    @property
+    def checkpoints(self):
+        return sorted(self.folder.glob("**/checkpoints/step-*.ckpt"))
+
+    @property
+    def faults_fired(self):
+        return self.output.count("[resilience] FaultInjector:")
+
+    @property
+    def batches_redone(self):
+        """On the rank that redid the most."""
+        counts = Counter((event["rank"], event["at"]) for event in self.events("batch", None))
+        return max(sum(n - 1 for (r, _), n in counts.items() if r == rank) for rank in range(self.ranks))
+
+    def results(self):
+        """Everything that each rank computed. Where an attempt redid something, the last value counts."""
+        assert self.status == 0, self.output
+        return {
+            (kind, event["rank"], event["at"]): event["value"]
+            for kind in ("batch", "validated", "epoch", "done")
+            for event in self.events(kind, None)
+        }

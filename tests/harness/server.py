@@ -1,0 +1,174 @@
+"""Has torch and Lightning imported, and forks a process in place of each `python ...` that a test starts.
+
+The places where such a process would start another interpreter (Lightning's launcher, torchrun, our `exec`) are
+sent here too. Everything else about those processes is real. `cold=True` in a test bypasses all of this.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+
+def ask(address, **request):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(address)
+        connection.sendall(json.dumps(request).encode() + b"\n")
+        return json.loads(connection.makefile().readline())
+
+
+class WarmProcess:
+    """The part of `Popen` that the launchers and the tests use."""
+
+    def __init__(self, address, **request):
+        self.address, self.returncode = address, None
+        self.pid = ask(address, do="start", **request)
+
+    def poll(self):
+        if self.returncode is None:
+            self.returncode = ask(self.address, do="poll", pid=self.pid)
+        return self.returncode
+
+    def wait(self, timeout=None):
+        give_up = time.monotonic() + (timeout or 3600)
+        while self.poll() is None:
+            if time.monotonic() > give_up:
+                raise subprocess.TimeoutExpired("python", timeout)
+            time.sleep(0.02)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+
+def serve(address):
+    """Returns only in a forked process, with its request."""
+    ctypes.CDLL(None).prctl(36, 1)  # orphans become our children, so that they can be counted
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address)
+    listener.listen()
+    gc.freeze()
+    print("ready", flush=True)
+    while True:
+        connection, _ = listener.accept()
+        with connection, connection.makefile() as lines:
+            if not (line := lines.readline()):
+                continue
+            request = json.loads(line)
+            if request["do"] == "start":
+                if (answer := os.fork()) == 0:
+                    listener.close()
+                    return request
+            elif request["do"] == "poll":  # without reaping, as a launcher that is slow to look
+                ended = os.waitid(os.P_PID, request["pid"], os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                answer = ended and ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)
+            else:
+                answer = clean_up(request["patience"])
+            with suppress(OSError):
+                connection.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def clean_up(patience):
+    """Wait for every descendant to end, kill the rest, and return how many those were."""
+    give_up, leftovers = time.monotonic() + patience, set()
+    while True:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        descendants = psutil.Process().children(recursive=True)
+        if not descendants:
+            return len(leftovers)
+        if time.monotonic() > give_up:
+            for process in descendants:
+                with suppress(psutil.Error):
+                    leftovers.add(process.pid)
+                    process.kill()
+        time.sleep(0.01)
+
+
+def become(address, request):
+    os.setpgid(0, request.get("group", 0))
+    os.chdir(request["cwd"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    os.dup2(os.open(request.get("stdin") or os.devnull, os.O_RDONLY), 0)
+    log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if request["cold"]:
+        os.execv(sys.executable, [sys.executable, *request["arguments"]])
+    sys.modules["torch"].seed()
+    sys.modules["numpy"].random.seed()
+    for module in ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints"):
+        sys.modules[module].rank_zero_only.rank = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+    keep_children_warm(address, request)
+    run(first_pass(request["arguments"]) if request.get("execs") else request["arguments"])
+
+
+def keep_children_warm(address, request):
+    def start(command, env, own_group=False):
+        arguments = [argument for argument in command[1:] if argument != "-u"]
+        changes = {"arguments": arguments, "env": env, "cwd": os.getcwd(), "group": 0 if own_group else os.getpgrp()}
+        return WarmProcess(address, log=request["log"], cold=False, **changes)
+
+    launcher = sys.modules["lightning.pytorch.strategies.launchers.subprocess_script"]
+    launcher.subprocess = SimpleNamespace(Popen=lambda command, env, cwd: start(command, env))
+    handlers = sys.modules["torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler"]
+    handlers.SubprocessHandler._popen = lambda self, command, env: start(command, env, own_group=True)
+
+
+def first_pass(arguments):
+    """Run the script in a child until it calls `exec`, and return what it would have become."""
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+
+        def hand_back(_, command):
+            os.write(writer, json.dumps([command[command.index("-c") :], dict(os.environ), os.getcwd()]).encode())
+            os._exit(0)
+
+        os.execv = hand_back
+        return arguments
+    os.close(writer)
+    with open(reader) as pipe:
+        handed_back = pipe.read()
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if not handed_back:
+        os._exit(status)
+    arguments, environment, directory = json.loads(handed_back)
+    os.environ.update(environment)
+    os.chdir(directory)
+    return arguments
+
+
+def run(arguments):
+    if arguments[0] == "-c":
+        sys.argv = ["-c", *arguments[2:]]
+        exec(arguments[1], {"__name__": "__main__"})
+    elif arguments[0] == "-m":
+        sys.argv, sys.path[0] = arguments[1:], os.getcwd()
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv, sys.path[0] = arguments, str(Path(arguments[0]).absolute().parent)
+        runpy.run_path(str(Path(arguments[0]).absolute()), run_name="__main__")
+
+
+if __name__ == "__main__":
+    import lightning.pytorch  # noqa: F401
+    import torch._dynamo
+    import torch.distributed.run  # noqa: F401
+
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # end with the test run
+    become(sys.argv[1], serve(sys.argv[1]))

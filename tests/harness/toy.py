@@ -1,0 +1,195 @@
+"""What the test scripts import: a small training job in which every kind of state matters."""
+
+import hashlib
+import json
+import os
+import random
+import sys  # noqa: F401
+import time
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lightning_resilience import ResilienceCallback, ResilientDDP, Timeouts, phase  # noqa: F401
+from lightning_resilience.testing import FaultInjector
+
+SETTINGS = json.loads(os.environ["TOY"])
+FOLDER = Path(SETTINGS["folder"])
+RANK = int(os.environ.get("LOCAL_RANK", 0))
+BATCHES, EPOCHS, BATCH_SIZE = 6, 3, 8
+
+
+def record(event, at=None, value=None):
+    line = json.dumps({"event": event, "rank": RANK, "pid": os.getpid(), "time": time.time(), "at": at, "value": value})
+    with open(FOLDER / "events.jsonl", "a") as events:
+        events.write(line + "\n")
+
+
+def first_time(name="fault"):
+    """True once in the job's life, and never in the stock run that it is compared with."""
+    marker = FOLDER / f"happened-{name}"
+    if SETTINGS["use"] == "stock" or marker.exists():
+        return False
+    marker.touch()
+    return True
+
+
+def gate(name="gate"):
+    """Wait until the test opens the gate."""
+    record("gate", name)
+    while SETTINGS["use"] != "stock" and not (FOLDER / name).exists():
+        time.sleep(0.01)
+
+
+def digest(tensors):
+    contents = b"".join(t.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for t in tensors)
+    return hashlib.sha256(contents).hexdigest()[:16]
+
+
+class At(pl.Callback):
+    """Calls `action(trainer)` in a hook, on one rank or all, at one step or all."""
+
+    def __init__(self, hook, action, rank=None, step=None):
+        def call(trainer, *_, **__):
+            if rank in (None, trainer.global_rank) and step in (None, trainer.global_step):
+                action(trainer)
+
+        setattr(self, hook, call)
+
+
+class Points(Dataset):
+    """Augments with the random numbers of whichever process loads it."""
+
+    def __init__(self, batches=BATCHES, seed=0):
+        size = batches * BATCH_SIZE * SETTINGS["ranks"]
+        self.x = torch.randn(size, 8, generator=torch.Generator().manual_seed(seed))
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + 0.01 * torch.rand(8), self.x[index, :3].argmax(), index
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        x = torch.randn(BATCHES * BATCH_SIZE, 8, generator=torch.Generator().manual_seed(RANK))
+        return ((point, point[:3].argmax(), index) for index, point in enumerate(x))
+
+
+class Toy(pl.LightningModule):
+    def __init__(self, width=16, lr=0.01):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Sequential(
+            nn.Linear(8, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.2), nn.Linear(width, 3)
+        )
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.losses = torchmetrics.CatMetric()
+        self.validation_batches = 0
+
+    def setup(self, stage):
+        record("start", stage)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=4, gamma=0.8)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def train_dataloader(self):
+        return DataLoader(Points(), BATCH_SIZE, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Points(3, seed=1), batch_size=BATCH_SIZE)
+
+    test_dataloader = predict_dataloader = val_dataloader
+
+    def on_fit_start(self):
+        if not SETTINGS.get("unseeded"):
+            for seed in (torch.manual_seed, np.random.seed, random.seed):
+                seed(100 + self.global_rank)
+
+    def loss(self, batch):
+        x, y, _ = batch
+        logits = self.net(x + 0.01 * (np.random.randn() + random.gauss(0, 1)))
+        loss = nn.functional.cross_entropy(logits, y)
+        self.accuracy(logits, y)
+        self.losses.update(loss.detach())
+        self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
+        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
+        return loss
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        samples = batch["a"] if isinstance(batch, dict) else batch
+        self.batch_digest = digest(samples)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        record("batch", f"{self.current_epoch}/{batch_idx}", self.batch_digest)
+
+    def on_train_epoch_end(self):
+        logged = {name: value.item() for name, value in self.trainer.callback_metrics.items()}
+        record("epoch", self.current_epoch, [logged, digest([self.losses.compute()])])
+        self.losses.reset()
+
+    def on_validation_start(self):
+        self.validation_batches = 0
+
+    def validation_step(self, batch, batch_idx):
+        self.validation_batches += 1
+        self.log("val_loss", nn.functional.cross_entropy(self.net(batch[0]), batch[1]), sync_dist=True)
+
+    def on_validation_end(self):
+        if not self.trainer.sanity_checking:
+            at = f"{self.current_epoch}/{self.trainer.fit_loop.total_batch_idx}"
+            record("validated", at, [self.validation_batches, self.trainer.callback_metrics["val_loss"].item()])
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_loss", nn.functional.cross_entropy(self.net(batch[0]), batch[1]), sync_dist=True)
+
+    def predict_step(self, batch, batch_idx):
+        return self.net(batch[0])
+
+
+def make_trainer(callbacks=(), ddp=None, callback=None, **arguments):
+    """`ddp` and `callback` are arguments for the strategy and for `ResilienceCallback`."""
+    use, ranks, timeouts = SETTINGS["use"], SETTINGS["ranks"], Timeouts(**SETTINGS.get("timeouts", {}))
+    callbacks = [
+        *callbacks,
+        *(FaultInjector(**fault, marker_dir=FOLDER / "faults") for fault in SETTINGS.get("faults", ())),
+    ]
+    strategy = pl.strategies.DDPStrategy(**(ddp or {})) if ranks > 1 else "auto"
+    if use == "strategy":
+        strategy = ResilientDDP(timeouts=timeouts, max_restarts=SETTINGS.get("max_restarts", 3), **(ddp or {}))
+    if use == "callback" or (callback and use != "stock"):
+        callbacks.append(ResilienceCallback(**{"timeouts": timeouts, **(callback or {})}))
+    defaults = {"accelerator": "cpu", "devices": ranks, "strategy": strategy, "max_epochs": EPOCHS, "logger": False}
+    defaults |= {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return pl.Trainer(**defaults | {"default_root_dir": FOLDER} | arguments, callbacks=callbacks)
+
+
+def fit(model_class=Toy, ckpt_path=None, name="end", **arguments):
+    if not SETTINGS.get("unseeded"):
+        pl.seed_everything(0, verbose=False)
+    model, trainer = model_class(), make_trainer(**arguments)
+    trainer.fit(model, ckpt_path=ckpt_path)
+    moments = [
+        value for optimizer in trainer.optimizers for state in optimizer.state.values() for value in state.values()
+    ]
+    final = {
+        "step": trainer.global_step,
+        "parameters": digest(model.parameters()),
+        "buffers": digest(model.buffers()),
+        "optimizer": digest(moments),
+        "lr": [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups],
+        "random": [torch.rand(1).item(), np.random.randn(), random.gauss(0, 1)],
+    }
+    record("done", name, final)
+    return trainer

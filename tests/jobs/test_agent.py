@@ -1,0 +1,185 @@
+"""Under plain `python train.py` the script behaves as with stock DDP, and is restarted when that can help."""
+
+import json
+
+import psutil
+import pytest
+
+from tests.harness.job import fault
+
+
+def test_the_real_launch_of_a_module_frees_the_data_and_runs_like_stock(job):
+    script = """
+        import atexit
+        ballast = np.ones(600 * 2**20, np.uint8) if "LOCAL_RANK" not in os.environ else None
+        arguments = sys.argv[1:]
+        del sys.argv[1:]
+        os.chdir("package")
+        atexit.register(lambda: record("atexit", value=Toy.__name__))
+        unclosed = open(FOLDER / f"unclosed-{RANK}", "w")
+        fit(callbacks=[At("on_train_start", lambda trainer: gate())])
+        unclosed.write("flushed at exit")
+        record("after", value=[arguments, __name__, __spec__.name, Path.cwd().name, sys.flags.no_user_site])
+        print(f"rank {RANK} says goodbye")
+        sys.exit(7)
+    """
+    run = job(
+        script, cold=True, arguments=["-s", "-m", "package.train", "--name", "two words"], faults=[fault("kill", 0, 8)]
+    )
+    (run.folder / "package").mkdir()
+    (run.folder / "train.py").rename(run.folder / "package" / "train.py")
+    run.start().wait_for("gate")
+    agent_memory = psutil.Process(run.process.pid).memory_info().rss
+    run.open_gate()
+    assert (run.wait().status, run.attempts, run.verdicts) == (7, 2, [("killed", [0])])
+    assert agent_memory < 600 * 2**20
+    for rank in (0, 1):
+        assert [event["value"] for event in run.events("after", rank)] == [
+            [["--name", "two words"], "__main__", "package.train", "package", 1]
+        ]
+        assert [event["value"] for event in run.events("atexit", rank)] == ["Toy"]
+        assert (run.folder / f"unclosed-{rank}").read_text() == "flushed at exit"
+        assert f"rank {rank} says goodbye" in run.output
+
+
+def test_the_runs_folder_and_the_seeds_are_pinned_across_attempts(job):
+    script = """
+        if "LOCAL_RANK" in os.environ:
+            record("drew", value=[torch.rand(1).item(), np.random.rand(), random.random()])
+        fit(default_root_dir=FOLDER / f"run-{time.time_ns()}")
+    """
+    run = job(script, unseeded=True, faults=[fault("kill", 1, 8)]).run()
+    assert (run.status, run.attempts, run.batches_redone) == (0, 2, 0)
+    assert len(list(run.folder.glob("run-*/resilience/*"))) == 1
+    (first, again), (other, _) = ([event["value"] for event in run.events("drew", rank)] for rank in (0, 1))
+    assert first == again
+    assert not set(first) & set(other)
+
+
+def test_restarts_that_make_progress_do_not_count(job, unbroken):
+    run = job(max_restarts=1, faults=[fault("kill", step % 2, step) for step in (2, 3, 8, 15)]).run()
+    assert run.said.count("Restarting (1 of 1)") == 4
+    assert run.results() == unbroken(run)
+
+
+def test_restarts_without_progress_run_out_and_the_verdict_comes_last(job):
+    run = job(max_restarts=2, faults=[fault("kill", 1, 8, once=False)]).run()
+    assert (run.status, run.attempts, run.verdicts) == (137, 3, [("killed", [1])] * 3)
+    summary, decision = run.output.splitlines()[-2:]
+    assert "rank 1" in summary and "died of SIGKILL" in summary
+    assert decision.endswith("step 8 is saved, so no step is lost. Giving up after 2 restarts that made no progress.")
+
+
+@pytest.mark.parametrize("rank", [1, None])
+def test_the_same_exception_twice_ends_the_job(job, rank):
+    run = job(max_restarts=9, faults=[fault("raise", rank, 8, once=False)]).run()
+    assert (run.status, run.attempts) == (1, 2)
+    assert run.verdicts == [("exception", [0, 1] if rank is None else [1])] * 2
+    assert run.output.splitlines()[-1].endswith("with no finished step between.")
+    assert "InjectedFault: this error is a rehearsal" in "\n".join(run.output.splitlines()[-5:])
+    assert [path.name[:13] for path in run.checkpoints] == ["step-00000008"]
+
+
+def test_an_error_that_every_rank_raises_once_is_survived(job, unbroken):
+    run = job(faults=[fault("raise", None, 8)]).run()
+    assert run.said.count("raised InjectedFault in train_step at step 8") == 1
+    assert (run.results(), run.batches_redone) == (unbroken(run), 0)
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "attempts"),
+    [
+        ("if RANK == 1: raise ValueError('outside')\nfit()", 1, 0),
+        ("fit()\nif RANK == 1: raise ValueError('outside')", 1, 1),
+        ("fit()\nif RANK == 1: sys.exit(0)\nfit()", 1, 1),
+        ("fit(callbacks=[At('on_train_batch_start', lambda trainer: sys.exit(5), step=8)])", 5, 1),
+    ],
+)
+def test_an_error_outside_a_trainer_call_or_a_deliberate_exit_restarts_nothing(job, script, status, attempts):
+    run = job(script).run()
+    assert (run.status, run.attempts, run.incidents) == (status, attempts, [])
+    assert "outside" not in script or "ValueError: outside" in run.output
+    assert "lightning_resilience/launch/rank.py" not in run.output
+
+
+@pytest.mark.parametrize("use", ["strategy", "callback"])
+def test_an_exception_reaches_the_users_handler_unchanged(job, use):
+    script = """
+        mine = KeyError("mine")
+        def fail(trainer):
+            if first_time():
+                raise mine
+        try:
+            fit(callbacks=[At("on_train_batch_start", fail, rank=0, step=8)])
+        except KeyError as error:
+            record("caught", value=[error is mine, error.args, vars(error)])
+    """
+    run = job(script, use=use).run()
+    assert [event["value"] for event in run.events("caught")] == [[True, ["mine"], {}]]
+    assert run.verdicts == [("exception", [0])]
+    # Swallowing it on one rank does not make the job a success.
+    assert (run.status, run.attempts) == ((0, 2) if use == "strategy" else (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("use", "ranks", "delay"), [("strategy", 2, 0), ("strategy", 2, 2), ("callback", 2, 0), ("callback", 1, 0)]
+)
+def test_a_sweep_goes_on_when_every_rank_handles_the_error(job, unbroken, use, ranks, delay):
+    script = f"""
+        class Pruned(Exception):
+            pass
+        def prune(trainer):
+            time.sleep({delay} * RANK)
+            raise Pruned
+        for trial in range(3):
+            try:
+                fit(name=trial, callbacks=[At("on_validation_end", prune, step=6)] if trial != 1 else [])
+            except Pruned:
+                record("done", trial, "pruned")
+    """
+    run = job(script, use=use, ranks=ranks).run()
+    assert run.results() == unbroken(run)
+    assert (run.attempts, run.incidents, run.checkpoints) == (3, [], [])
+    assert delay or run.said == ""
+    assert all(json.loads(path.read_text())["finished"] for path in run.folder.glob("resilience/*/run.json"))
+
+
+def test_a_culprit_that_hangs_in_its_own_shutdown_is_not_waited_for(job, unbroken):
+    script = """
+        try:
+            fit()
+        except RuntimeError:
+            record("shutting down")
+            time.sleep(600)
+    """
+    run = job(script, faults=[fault("raise", 1, 8)]).run()
+    assert len(run.events("shutting down", 1)) == 1
+    assert run.results() == unbroken(run)
+
+
+def test_a_rank_that_never_arrives_is_named_and_the_job_restarted(job):
+    script = """
+        if RANK == 1 and first_time():
+            time.sleep(600)
+        fit()
+    """
+    run = job(script, timeouts={"startup": 3}).run()
+    assert (run.status, run.verdicts, run.incidents[0]["phase"]) == (0, [("hang", [1])], "startup")
+
+
+def test_a_trainer_on_rank_zero_alone_works_after_the_fit(job):
+    script = """
+        trainer = fit()
+        if trainer.is_global_zero:
+            torch.distributed.destroy_process_group()
+            alone = pl.Trainer(accelerator="cpu", devices=1, logger=False, callbacks=[ResilienceCallback()])
+            record("tested", value=alone.test(trainer.lightning_module))
+    """
+    run = job(script).run()
+    assert (run.status, run.said, len(run.events("tested"))) == (0, "", 1)
+
+
+def test_no_agent_is_started_when_no_restart_is_allowed(job):
+    run = job(max_restarts=0, faults=[fault("kill", 1, 8)]).run()
+    assert (run.status, run.attempts, run.pid(0)) == (137, 1, run.process.pid)
+    assert run.output.splitlines()[-1].endswith("The same command resumes the run.")

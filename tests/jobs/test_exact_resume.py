@@ -1,0 +1,247 @@
+"""After a failure, every rank computes what it would have under stock Lightning without one."""
+
+import pytest
+
+from tests.harness.job import fault
+
+
+def assert_exact(run, unbroken, redone=0):
+    assert run.faults_fired >= len(run.options.get("faults", ()))
+    assert run.attempts > 1
+    assert run.results() == unbroken(run)
+    assert run.batches_redone <= redone
+    assert "not exactly" not in run.said
+
+
+@pytest.mark.parametrize("use", ["strategy", "callback"])
+def test_a_healthy_job_is_unchanged_and_silent(job, unbroken, use):
+    run = job(use=use).run()
+    assert run.results() == unbroken(run)
+    assert (run.said, run.incidents, run.checkpoints) == ("", [], [])
+    assert not list(run.folder.glob("scratch/0/*"))
+
+
+@pytest.mark.parametrize(("ranks", "victim"), [(2, 0), (2, 1), (3, 1), (4, 0), (4, 2)])
+def test_a_kill_in_the_middle_of_a_shuffled_epoch(job, unbroken, ranks, victim):
+    run = job(ranks=ranks, faults=[fault("kill", victim, 9, "on_before_backward")]).run()
+    assert_exact(run, unbroken)
+    assert run.verdicts == [("killed", [victim])]
+    assert "saved step 9, so no step is lost" in run.said
+
+
+@pytest.mark.parametrize(
+    ("step", "hook"),
+    [
+        (0, "on_train_batch_start"),
+        (1, "on_train_batch_start"),
+        (6, "on_train_batch_start"),
+        (11, "on_train_batch_start"),
+        (8, "on_before_optimizer_step"),
+        (9, "on_train_batch_end"),
+        (12, "on_train_batch_end"),
+        (12, "on_validation_start"),
+        (12, "on_validation_batch_end"),
+        (12, "on_validation_end"),
+        (12, "on_train_epoch_end"),
+        (12, "on_train_epoch_start"),
+        (18, "on_train_epoch_end"),
+        (18, "on_train_end"),
+    ],
+)
+def test_a_kill_at_each_point_of_the_loop(job, unbroken, step, hook):
+    run = job(ranks=3, faults=[fault("kill", 0, step, hook)]).run()
+    expected = unbroken(run)
+    if hook in ("on_before_optimizer_step", "on_train_batch_end"):  # the others finished the step that it died in
+        del (expected := dict(expected))["batch", 0, "1/5" if step == 12 else "1/2"]
+    assert_exact(run, lambda _: expected)
+    assert run.verdicts == [("killed", [0])]
+
+
+def test_several_failures_of_different_kinds_in_one_run(job, unbroken):
+    faults = [
+        fault("raise", 1, 3),
+        fault("segfault", 0, 4),
+        fault("kill", 2, 6, "on_validation_start"),
+        fault("kill", 1, 14),
+    ]
+    run = job(ranks=3, faults=faults).run()
+    assert_exact(run, unbroken)
+    assert run.verdicts == [("exception", [1]), ("killed", [0]), ("killed", [2]), ("killed", [1])]
+
+
+SCRIPTS = {
+    "accumulation": "fit(accumulate_grad_batches=2, max_epochs=6)",
+    "validation inside an accumulation window": "fit(accumulate_grad_batches=2, val_check_interval=3, max_epochs=6)",
+    "max_steps": "fit(max_steps=9, val_check_interval=3)",
+    "bf16": "fit(precision='bf16-mixed', gradient_clip_val=0.5)",
+    "progress bar, logger and checkpoints": """
+        best = pl.callbacks.ModelCheckpoint(FOLDER / "best", monitor="loss")
+        stop = pl.callbacks.EarlyStopping("val_loss", patience=1, min_delta=9, check_on_train_epoch_end=True)
+        fit(callbacks=[best, stop], enable_checkpointing=True, enable_progress_bar=True, logger=True)
+        record("done", "best", best.best_model_score.item())
+    """,
+    "plateau scheduler": """
+        class Model(Toy):
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+                scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+                return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "loss"}}
+        fit(Model)
+    """,
+    "weight averaging": "fit(callbacks=[pl.callbacks.EMAWeightAveraging(decay=0.5)])",
+    "hooks that change weights": """
+        class Model(Toy):
+            def on_train_batch_start(self, batch, batch_idx):
+                super().on_train_batch_start(batch, batch_idx)
+                self.net[0].bias.data.mul_(0.9)
+            def on_train_epoch_start(self):
+                self.net[4].weight.data.mul_(0.9)
+                self.net[3].p = 0.1 + 0.2 * random.Random(self.current_epoch).random()
+                self.optimizers().param_groups[0]["lr"] *= 0.9
+        fit(Model)
+    """,
+    "a large buffer that changes": """
+        class Model(Toy):
+            def __init__(self, width=16, lr=0.01):
+                super().__init__()
+                self.register_buffer("queue", torch.ones(50_000))
+            def training_step(self, batch, batch_idx):
+                self.queue.data.mul_(1 + 0.01 * random.random())
+                return self.loss(batch) * self.queue[0]
+        fit(Model, ddp={"forward_sync_buffers": False})
+    """,
+    "loader workers": """
+        class Model(Toy):
+            def train_dataloader(self):
+                return DataLoader(Points(), BATCH_SIZE, shuffle=True, num_workers=2)
+            def val_dataloader(self):
+                return DataLoader(Stream(), BATCH_SIZE, num_workers=1, persistent_workers=True)
+        fit(Model)
+    """,
+    "a sampler of one's own": """
+        class Model(Toy):
+            def train_dataloader(self):
+                generator = torch.Generator().manual_seed(RANK) if RANK else None
+                return DataLoader(Points(3), BATCH_SIZE, shuffle=True, generator=generator)
+        fit(Model, use_distributed_sampler=False)
+    """,
+    "an iterable data set": """
+        class Model(Toy):
+            def train_dataloader(self):
+                return DataLoader(Stream(), BATCH_SIZE)
+        fit(Model)
+    """,
+    "reloaded loaders": """
+        class Model(Toy):
+            def train_dataloader(self):
+                return DataLoader(Points(seed=self.current_epoch + random.randrange(99)), BATCH_SIZE, shuffle=True)
+        fit(Model, reload_dataloaders_every_n_epochs=2)
+    """,
+    "manual optimization": """
+        class Model(Toy):
+            def __init__(self, width=16, lr=0.01):
+                super().__init__()
+                self.automatic_optimization = False
+            def training_step(self, batch, batch_idx):
+                self.optimizers().zero_grad()
+                self.manual_backward(self.loss(batch))
+                self.optimizers().step()
+                self.lr_schedulers().step()
+        fit(Model)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_scripts_survive_a_kill_in_a_step_and_another_in_validation(job, unbroken, name):
+    in_validation = {"max_steps": 9, "validation inside an accumulation window": 10}.get(name, 12)
+    faults = [fault("kill", 1, 8, "on_before_backward"), fault("kill", 0, in_validation, "on_validation_batch_end")]
+    run = job(SCRIPTS[name], faults=faults).run()
+    assert_exact(run, unbroken, redone=2 if "accumulation" in name else 0)
+    assert run.attempts == 3
+
+
+def test_a_failure_inside_an_accumulation_window_goes_back_to_its_start(job, unbroken):
+    script = """
+        def kill(trainer):
+            if trainer.fit_loop.batch_idx == 2 and first_time():
+                os.kill(os.getpid(), 9)
+        fit(accumulate_grad_batches=3, callbacks=[At("on_before_backward", kill, rank=1, step=2)])
+    """
+    run = job(script).run()
+    assert_exact(run, unbroken, redone=2)
+    assert "saved step 2, so no step is lost" in run.said
+
+
+def test_a_failure_in_the_middle_of_every_ranks_update_saves_no_torn_state(job, unbroken):
+    script = """
+        class Torn(torch.optim.SGD):
+            def step(self, closure):
+                closure()
+                for index, weight in enumerate(self.param_groups[0]["params"]):
+                    if index == 2 and self.model.global_step == 8 and first_time(RANK):
+                        raise MemoryError("half way")
+                    weight.data.add_(weight.grad, alpha=-0.1)
+        class Model(Toy):
+            def configure_optimizers(self):
+                optimizer = Torn(self.parameters())
+                optimizer.model = self
+                return optimizer
+        fit(Model)
+    """
+    run = job(script).run()
+    assert_exact(run, unbroken, redone=2)
+    assert "saved step 6, so 2 steps are lost" in run.said
+
+
+def test_gradient_buckets_are_laid_out_as_in_the_unbroken_run(job, unbroken):
+    script = """
+        class Model(Toy):
+            def __init__(self, width=300, lr=0.01):
+                super().__init__(width)
+                self.first_in_forward = nn.Linear(8, 8)
+            def training_step(self, batch, batch_idx):
+                return self.loss([self.first_in_forward(batch[0]), *batch[1:]])
+        fit(Model, ddp={"bucket_cap_mb": 0.004})
+    """
+    run = job(script, ranks=4, faults=[fault("kill", 3, 1), fault("kill", 0, 8)]).run()
+    assert_exact(run, unbroken)
+
+
+def test_state_that_a_dead_rank_had_not_recorded_yet_is_announced(job):
+    script = """
+        draw = At("on_train_batch_end", lambda trainer: torch.rand(1))
+        fit(callbacks=[draw])
+    """
+    run = job(script, faults=[fault("kill", 1, 9, "on_train_batch_end")]).run()
+    assert (run.faults_fired, run.status) == (1, 0)
+    assert "resuming at step 9, but not exactly: the random numbers of rank 1 lack the end of the last step" in run.said
+
+
+def test_a_metric_past_the_cap_warns_and_resumes_inexactly(job, unbroken):
+    script = """
+        class Model(Toy):
+            def __init__(self, width=16, lr=0.01):
+                super().__init__()
+                self.features = torchmetrics.CatMetric()
+            def training_step(self, batch, batch_idx):
+                self.features.update(torch.zeros(200_000))
+                return self.loss(batch)
+        fit(Model)
+    """
+    run = job(script, faults=[fault("kill", 1, 9)]).run()
+    assert run.faults_fired == 1
+    assert "features outgrew the 4 MB" in run.said
+    assert "but not exactly: features was too large to record" in run.said
+    assert run.results() == unbroken(run)
+
+
+def test_a_users_checkpoint_is_the_start_and_ours_wins_after_a_restart(job, unbroken):
+    script = """
+        start = FOLDER / "start.ckpt"
+        fit(max_epochs=1, name="first").save_checkpoint(start)
+        fit(ckpt_path=start)
+    """
+    run = job(script, faults=[fault("kill", 1, 9)]).run()
+    assert_exact(run, unbroken)
+    assert "resuming at step 9" in run.said

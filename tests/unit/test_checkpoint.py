@@ -1,0 +1,174 @@
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from argparse import Namespace
+
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+
+from lightning_resilience.checkpoint import plain
+from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks
+from lightning_resilience.checkpoint.changes import Changes
+from lightning_resilience.checkpoint.identity import name_run
+from lightning_resilience.checkpoint.model_state import ModelState
+from lightning_resilience.checkpoint.plan import Offer, choose
+from lightning_resilience.checkpoint.run_folder import RunFolder, check_writable
+from lightning_resilience.checkpoint.slots import Slots
+from lightning_resilience.watch.node import Node, make_scratch
+from lightning_resilience.watch.processes import ProcessId
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.tensor(3),
+        torch.randn(3, 4).T,
+        torch.randn(2, requires_grad=True),
+        torch.randn(4, 2).bfloat16()[:, 1],
+        torch.tensor(1.5).bfloat16(),
+        torch.tensor([True, False]),
+        torch.empty(0, 3),
+        torch.randn(2, dtype=torch.complex64).conj(),
+    ],
+)
+def test_tensors_survive_packing(tensor):
+    torch.testing.assert_close(plain.unpack(plain.loads(plain.dumps(plain.pack(tensor)))), tensor, rtol=0, atol=0)
+
+
+def test_state_from_another_process_cannot_name_code():
+    with pytest.raises(pickle.UnpicklingError, match="must be plain data"):
+        plain.loads(pickle.dumps(os.getpid))
+
+
+def test_a_copy_keeps_tied_weights_tied_and_is_independent():
+    weight = torch.ones(2)
+    copy = plain.copy_to_host({"a": weight, "b": [weight.detach()]})
+    weight.zero_()
+    assert copy["a"] is copy["b"][0] and copy["a"].sum() == 2
+
+
+def test_a_metric_collection_continues_where_it_was():
+    def collection():
+        metrics = [torchmetrics.Precision("binary"), torchmetrics.Recall("binary"), torchmetrics.AUROC("binary")]
+        return torchmetrics.MetricCollection(metrics)
+
+    first, second = collection(), collection()
+    batches = [(torch.rand(9), torch.randint(2, (9,))) for _ in range(5)]
+    recorder = ModelState({"": first})
+    for index, batch in enumerate(batches[:4]):
+        first.update(*batch)
+        state = recorder.capture(())
+        if index == 1:
+            first.reset()
+    ModelState({"": second}).restore(state, torch.device("cpu"))
+    for metrics in (first, second):
+        metrics.update(*batches[4])
+    assert first.compute() == second.compute()
+
+
+def test_changes_between_probes_are_reported():
+    model = nn.Linear(2, 2)
+    model.register_buffer("table", torch.zeros(100_000))
+    changes = Changes(model)
+    changes.at_bookmark()
+    counts = changes.write_counts()
+    assert changes.unrecorded(counts, ()) == []
+    model.bias.detach().add_(1)
+    model.table.data[5] = 1
+    assert changes.unrecorded(counts, ()) == ["bias", "table"]
+
+
+@pytest.mark.parametrize(
+    ("offers", "oldest_left", "plan"),
+    [
+        ({0: (27, [(27, 9)]), 1: (24, [(24, 8)])}, 24, (27, 9, [0])),
+        ({0: (19, [(18, 6), (19, 6)]), 2: (18, [(18, 6)])}, 18, (18, 6, [0, 2])),
+        ({0: (19, [(18, 6), (19, 6)]), 1: (19, [(18, 6), (19, 6)])}, None, (19, 6, [0, 1])),
+        ({0: (19, [(18, 6), (19, 6)])}, 15, (18, 6, [0])),
+        ({0: (24, [])}, 24, None),
+    ],
+)
+def test_which_bookmark_is_saved(offers, oldest_left, plan):
+    assert choose({rank: Offer(*offer) for rank, offer in offers.items()}, oldest_left) == plan
+
+
+def test_an_update_waits_for_a_save_and_a_save_never_sees_an_update():
+    bookmarks = Bookmarks()
+    bookmarks.arrive(Bookmark(3, 1, "after_batch", {}, b""))
+    update = threading.Thread(target=bookmarks.leave, args=(6,))
+    with bookmarks.reading(3) as holding:
+        update.start()
+        update.join(0.2)
+        assert holding and update.is_alive()
+    update.join()
+    with bookmarks.reading(3) as holding:
+        assert holding is None
+
+
+def test_a_half_written_slot_is_ignored_and_the_one_before_is_kept(tmp_path):
+    slots = Slots(Node(tmp_path, {}), 0)
+    for serial in (3, 6, 9):
+        slots.write("bookmark", serial, f"state {serial}".encode())
+    slots.close()
+    assert [slot and slot.state for slot in (slots.read(0, serial) for serial in (3, 6, 9))] == [
+        None,
+        b"state 6",
+        b"state 9",
+    ]
+    newest = tmp_path / "bookmark-1.0"
+    newest.write_bytes(newest.read_bytes()[:-1] + b"x")
+    assert slots.read(0, 9) is None
+
+
+def test_scratch_folders_of_dead_jobs_are_swept_and_live_ones_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_RESILIENCE_SCRATCH", str(tmp_path))
+    own = ProcessId.of(os.getpid())
+    live, dead = make_scratch("live", [own]), make_scratch("dead", [own._replace(started=-99)])
+    make_scratch("new", [own])
+    assert (live.exists(), dead.exists()) == (True, False)
+
+
+def test_a_runs_name_follows_what_defines_the_experiment():
+    def name(command=("/a/train.py",), call="fit-1", width=2, lr=0.1):
+        settings = {"options": Namespace(lr=lr), "loss": functools.partial(lambda: 0), "tags": {"a", "b"}}
+        return name_run(command, call, nn.Linear(width, 2), settings)
+
+    assert name() == name() and name().startswith("train-")
+    assert len({name(), name(("/a/train.py", "-x")), name(call="fit-2"), name(width=3), name(lr=0.2)}) == 5
+
+
+def test_a_folder_that_a_live_job_has_is_not_shared(tmp_path):
+    folder = RunFolder.open(tmp_path, "run", resume=True)
+    other_job = (
+        "import sys, pathlib; from lightning_resilience.checkpoint.run_folder import RunFolder;"
+        "print(RunFolder.open(pathlib.Path(sys.argv[1]), 'run', resume=True).path.name)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", other_job, tmp_path], text=True) == "run@2\n"
+    folder.close()
+
+
+def test_only_our_own_old_checkpoints_are_removed(tmp_path):
+    folder = RunFolder(tmp_path)
+    for step in (1, 2, 3):
+        folder.add_checkpoint(step, 3 * step, lambda file: file.write(b"x"))
+    (tmp_path / "checkpoints" / "mine.ckpt").touch()
+    assert [checkpoint.step for checkpoint in folder.checkpoints()] == [2, 3]
+    folder.remove_checkpoints()
+    assert os.listdir(tmp_path / "checkpoints") == ["mine.ckpt"]
+
+
+@pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 2}', "has format 2")])
+def test_a_run_record_that_cannot_be_read_is_an_error(tmp_path, text, message):
+    (tmp_path / "run.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        RunFolder(tmp_path).record()
+
+
+def test_a_url_is_refused_as_the_runs_folder():
+    with pytest.raises(ValueError, match="Give a local, writable folder"):
+        check_writable("s3://bucket/logs")

@@ -1,0 +1,100 @@
+import math
+
+import pytest
+
+from lightning_resilience import Timeouts
+from lightning_resilience.watch.deadlines import Deadline, Deadlines
+from lightning_resilience.watch.heartbeat import Heartbeat, HeartbeatPage, Position, Pulse, decode
+from lightning_resilience.watch.stopwatch import Stopwatch, running_time
+
+
+def deadlines(slowest=None, steps=10, fired=None, restartable=True, group_timeout=0, **given):
+    made = Deadlines(Timeouts(**given), fired=fired or {}, restartable=restartable, group_timeout=group_timeout)
+    for seconds in [slowest] + [0.001] * (steps - 1) if slowest else ():
+        made.observe("train_step", seconds)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "minutes"),
+    {"startup": 30, "setup": 60, "first_step": 60, "train_step": 30, "teardown": 30, "rank_zero": 360}.items(),
+)
+def test_defaults(name, minutes):
+    assert deadlines().of(name) == Deadline(minutes * 60, default_timeout=name)
+
+
+@pytest.mark.parametrize(
+    ("options", "limit", "risk", "warning"),
+    [
+        ({"slowest": 0.1, "steps": 9}, 1800, math.inf, math.inf),
+        ({"slowest": 0.1}, 120, 5, math.inf),
+        ({"slowest": 20}, 200, 100, math.inf),
+        ({"slowest": 0.1, "fired": {"train_step": 2}}, 1920, 5, math.inf),
+        ({"slowest": 0.1, "restartable": False}, 1800, 5, 120),
+        ({"slowest": 400, "restartable": False}, 4000, 2000, math.inf),
+        ({"slowest": 0.1, "train_step": 4, "fired": {"train_step": 1}, "restartable": False}, 4, 2, math.inf),
+    ],
+)
+def test_step_deadlines(options, limit, risk, warning):
+    assert deadlines(**options).of("train_step")[:3] == (limit, risk, warning)
+
+
+def test_no_default_is_shorter_than_what_the_user_allows_elsewhere():
+    assert deadlines(group_timeout=7200).of("epoch_end").limit == 7200
+    assert deadlines(train_step=7200).of("first_step").limit == 7200
+
+
+def test_the_backstop_is_above_every_deadline():
+    assert deadlines().backstop == 24 * 3600
+    assert deadlines(checkpoint=100_000).backstop == 200_000
+    assert deadlines(fired={"rank_zero": 1}).backstop == 48 * 3600
+
+
+def beat(progress=1, count=0, **flags):
+    position = Position(progress, 7, 21, False, 10.0, 4.0, math.inf, "train_step", "train_step")
+    return Heartbeat(position, Pulse(count, progress, **flags))
+
+
+def watch(*heartbeats):
+    stopwatch = Stopwatch()
+    for heartbeat in heartbeats:
+        stopwatch.advance(heartbeat, 1.0)
+    return stopwatch
+
+
+def test_a_rank_hangs_only_after_its_limit():
+    assert not watch(*(beat(count=n) for n in range(11))).hung
+    assert watch(*(beat(count=n) for n in range(12))).hung
+
+
+def test_time_spent_waiting_for_others_is_not_held_against_a_rank():
+    released = watch(*(beat(count=n, waiting=True) for n in range(50)), beat(count=50))
+    assert (released.overdue, released.hung) == (True, False)
+
+
+def test_a_rank_that_freezes_while_waiting_is_no_longer_excused():
+    assert watch(*[beat(waiting=True)] * 13).hung
+
+
+def test_progress_or_a_debugger_starts_the_time_anew():
+    late = [beat(count=n) for n in range(20)]
+    assert not watch(*late, beat(progress=2)).overdue
+    assert not watch(*late, beat(debugging=True), beat()).overdue
+
+
+def test_a_suspension_does_not_count_but_holding_the_gil_does():
+    assert running_time(3600, cpu_seconds=0) == 0.5
+    assert running_time(30, cpu_seconds=30) == 30
+
+
+def test_a_heartbeat_is_read_whole_or_not_at_all(tmp_path):
+    writer, reader = HeartbeatPage(tmp_path / "page"), HeartbeatPage(tmp_path / "page")
+    assert reader.read() is None
+    heartbeat = beat(waiting=True)
+    writer.write_position(heartbeat.position)
+    writer.write_pulse(heartbeat.pulse)
+    assert reader.read() == heartbeat
+    assert decode(b"\1" + reader.raw()[1:-1]) is None
+    assert decode(b"\7" + reader.raw()[1:]) is None
+    writer.write_position(heartbeat.position._replace(phase="é" * 200))
+    assert reader.read().position.phase == "é" * 48

@@ -1,0 +1,107 @@
+import signal
+from dataclasses import replace
+
+import pytest
+
+from lightning_resilience.console import name_ranks, say
+from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, describe_exception
+from lightning_resilience.diagnosis.incident import Incident
+from lightning_resilience.diagnosis.stacks import Frame, users_frame
+from lightning_resilience.diagnosis.verdict import judge
+from lightning_resilience.launch.restarts import Failure, RestartPolicy
+
+LOST_PEER = Error("RuntimeError", "Connection closed by peer", "", follows_from_peer=True)
+OWN = Error("KeyError", "'x'", "Traceback")
+BUSY = {"waits_in": None, "collectives": 9}
+
+
+def verdict(alarm, changes, world_size=4, **options):
+    """Every rank waits in an all-reduce, except as `changes` say. None is a rank that nothing is known about."""
+    waiting = Evidence(
+        0, "node", phase="train_step", step=5, elapsed=60, limit=60, collectives=10, waits_in="all_reduce"
+    )
+    evidence = [
+        replace(waiting, rank=r, **changes.get(r, {})) for r in range(world_size) if changes.get(r, {}) is not None
+    ]
+    return judge(Alarm(*alarm), evidence, world_size=world_size, now=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("alarm", "changes", "kind", "culprits"),
+    [
+        (("error", 0), {0: {"error": LOST_PEER}, 2: {"condition": "exited"}}, "killed", [2]),
+        (("signal", 0), {0: {"signal": 15}, 2: {"condition": "exited"}}, "killed", [2]),
+        (("error", 0), {0: {"error": LOST_PEER}, 1: {"error": OWN}, 3: {"error": OWN}}, "exception", [1, 3]),
+        (("error", 1), {1: {"error": OWN, "signal": 15}}, "preempted", []),
+        (("deadline", 2), {2: BUSY}, "hang", [2]),
+        (("deadline", 2), {1: BUSY | {"elapsed": 3}, 2: BUSY}, "hang", [2]),
+        (("standstill", 0), {0: {"waits_in": None}, 3: BUSY}, "hang", [3]),
+        (("standstill", 0), {3: {"collectives": 9}}, "hang", [3]),
+        (("standstill", 0), {}, "hang", []),
+        (("standstill", 0), {2: None, 3: None}, "unreachable", [2, 3]),
+        (("error", 0), {0: {"error": LOST_PEER}}, "unknown", []),
+    ],
+)
+def test_who_is_blamed(alarm, changes, kind, culprits):
+    incident = verdict(alarm, changes)
+    assert (incident.kind, incident.culprit_ranks) == (kind, culprits)
+    assert Incident.decode(incident.encode()) == incident
+
+
+def test_without_the_store_only_its_host_is_blamed():
+    incident = verdict(("error", 3), {0: None, 1: None, 2: None}, lost_store_host=0)
+    assert (incident.kind, incident.culprit_ranks) == ("unreachable", [0])
+
+
+def test_a_verdict_on_thousands_of_ranks_stays_short():
+    incident = verdict(("deadline", 1234), {1234: BUSY}, world_size=4096)
+    assert incident.summary == (
+        "rank 1234 (node) hung in train_step at step 5: no progress for 60 s; "
+        "ranks 0-1233, 1235-4095 wait in all_reduce"
+    )
+    assert name_ranks(range(0, 4096, 2)) == "ranks 0, 2, 4, 6, 8, 10 and 2042 more"
+
+
+@pytest.mark.parametrize(("status", "exit_status"), [(-signal.SIGKILL, 137), (3, 3), (0, 1), (None, 1)])
+def test_a_death_never_ends_the_job_with_success(status, exit_status):
+    assert verdict(("exit", 1), {1: {"condition": "exited", "exit_status": status}}).exit_status == exit_status
+
+
+def test_a_users_own_connection_error_is_not_taken_for_a_lost_peer():
+    gloo = RuntimeError("[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer")
+    assert describe_exception(gloo, has_peers=True)[0].follows_from_peer
+    assert not describe_exception(RuntimeError("S3: Connection reset by peer"), has_peers=True)[0].follows_from_peer
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["/home/torch/train.py", "/env/site-packages/requests/api.py"], 0),
+        (["/p/train.py", "/e/site-packages/lightning/pytorch/trainer/trainer.py", "/e/site-packages/mine/model.py"], 2),
+        (["/p/train.py", "/e/site-packages/lightning/pytorch/trainer/trainer.py", "/e/site-packages/torch/x.py"], 0),
+        (["/p/model.py", "/src/lightning_resilience/watch/phases.py", "<string>"], 0),
+    ],
+)
+def test_the_users_own_line(files, expected):
+    assert users_frame([Frame(file, index, "f") for index, file in enumerate(files)]).line == expected
+
+
+def test_text_from_a_job_cannot_drive_the_terminal_or_lose_the_prefix(capsys):
+    say("one\x1b[2J\rtwo\nthree")
+    assert capsys.readouterr().err == "[resilience] one\\x1b[2J\\rtwo\n[resilience] three\n"
+
+
+def decisions(max_restarts, *failures):
+    policy = RestartPolicy(max_restarts)
+    incidents = (
+        Failure(Incident("exception" if line else "killed", [0], "train_step", 0, "", 0, line=line), progress)
+        for line, progress in failures
+    )
+    return [policy.decide(failure)[0] for failure in incidents]
+
+
+def test_restart_decisions():
+    assert all(decisions(1, *[(None, (0, step)) for step in range(500)]))
+    assert decisions(2, *[(None, (0, 5))] * 3) == [True, True, False]
+    assert decisions(9, ("a", (0, 5)), ("b", (0, 5)), ("b", (0, 6)), ("b", (0, 6))) == [True, True, True, False]
+    assert decisions(1, (None, (0, 90)), (None, (1, 0)), (None, (0, 90))) == [True, True, False]
