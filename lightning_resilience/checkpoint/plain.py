@@ -52,14 +52,14 @@ def dumps(plain: object) -> bytes:
     return pickle.dumps(plain, protocol=4)
 
 
-class _PlainUnpickler(pickle.Unpickler):
+class PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"Rank-local state must be plain data, but it refers to {module}.{name}.")
+        raise pickle.UnpicklingError(f"Data from another process must be plain data, but it refers to {module}.{name}.")
 
 
 def loads(data: bytes) -> Any:
     """Reads only numbers, strings and containers of them: the data may have come through the store."""
-    return _PlainUnpickler(io.BytesIO(data)).load()
+    return PlainUnpickler(io.BytesIO(data)).load()
 
 
 def snapshot(state: Any) -> Any:

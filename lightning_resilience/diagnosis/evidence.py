@@ -3,10 +3,12 @@
 import json
 import re
 import traceback
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 from lightning_resilience.diagnosis.stacks import Frame, parse_traceback
+from lightning_resilience.redaction import redact
 
 # The errors that a rank gets because *another* rank is gone or late.
 _LOST_PEER = re.compile(
@@ -34,6 +36,11 @@ class Error:
     message: str
     traceback: str
     follows_from_peer: bool = False
+    #: Whether it is another rank's error, passed on so that all ranks raise.
+    relayed: bool = False
+    #: The ranks that this one gave up waiting for.
+    absent_ranks: Sequence[int] = ()
+    restart_may_help: bool = True
 
 
 @dataclass(frozen=True)
@@ -79,11 +86,23 @@ def describe_exception(exception: BaseException, *, has_peers: bool) -> tuple[Er
     """The exception as plain data, and the stack that raised it."""
     details = traceback.TracebackException.from_exception(exception)
     name, message = type(exception).__name__, str(details).strip()
-    frames = tuple(Frame(entry.filename, entry.lineno or 0, entry.name, entry.line or "") for entry in details.stack)
+    frames = tuple(
+        Frame(entry.filename, entry.lineno or 0, entry.name, redact(entry.line or "")) for entry in details.stack
+    )
     follows = has_peers and isinstance(exception, RuntimeError) and (name in _LOST_STORE or _LOST_PEER.search(message))
     headline = message.partition("\n")[0]
     if "Original Traceback" in message:  # torch passes on a DataLoader worker's error as text
         frames += parse_traceback(message)
         headline = message.rpartition("\n")[2].removeprefix(f"{name}: ") + " (in a DataLoader worker)"
-    text = "".join(details.format()).rstrip()[-_LONGEST_TRACEBACK:]
-    return Error(name, headline[:_LONGEST_MESSAGE], text, bool(follows)), frames
+    text = redact("".join(details.format()).rstrip()[-2 * _LONGEST_TRACEBACK :])[-_LONGEST_TRACEBACK:]
+    relayed = hasattr(exception, "relayed_from_rank")
+    error = Error(
+        name,
+        redact(headline[:_LONGEST_TRACEBACK])[:_LONGEST_MESSAGE],
+        text,
+        follows_from_peer=bool(follows) and not relayed,
+        relayed=relayed,
+        absent_ranks=list(getattr(exception, "absent_ranks", ())),
+        restart_may_help=bool(getattr(exception, "restart_may_help", True)),
+    )
+    return error, frames

@@ -24,6 +24,8 @@ class Incident:
     traceback: str | None = None
     #: What the job exits with if this incident ends it.
     exit_status: int = 1
+    #: False for an error that is known to come again, such as a wrong URL.
+    restart_may_help: bool = True
     #: The `Timeouts` field whose default deadline fired.
     default_timeout: str | None = None
     #: One entry for each rank that anything is known about.

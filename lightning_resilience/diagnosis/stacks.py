@@ -6,6 +6,8 @@ import sysconfig
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lightning_resilience.redaction import redact
+
 # Matches tracebacks ("line 3, in f") and faulthandler's dumps ("line 3 in f").
 _FRAME_LINE = re.compile(r'^\s*File "(.+)", line (\d+),? in (\S+)', re.MULTILINE)
 _FRAMEWORK = re.compile(
@@ -14,6 +16,7 @@ _FRAMEWORK = re.compile(
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(pudb|ipdb|_pydevd_bundle)/")
+_OUR_WAITS = ("barrier", "run_on_rank_zero", "rank_zero_first")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -24,7 +27,7 @@ class Frame(NamedTuple):
     code: str = ""
 
     def with_code(self) -> "Frame":
-        return self._replace(code=linecache.getline(self.file, self.line).strip())
+        return self._replace(code=redact(linecache.getline(self.file, self.line).strip()))
 
     def __str__(self) -> str:
         place = f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
@@ -80,6 +83,10 @@ def collective_in(frames: Sequence[Frame]) -> str | None:
     """The name of the operation in which this stack waits for other ranks, if it does."""
     if not frames:
         return None
+    for depth, frame in enumerate(frames[::-1]):
+        if frame.function == "wait_for_other_ranks" and frame.file.endswith("sync/waiting.py"):
+            callers = [caller.function for caller in frames[: -depth - 1] if "/lightning_resilience/" in caller.file]
+            return next((name for name in reversed(callers) if name in _OUR_WAITS), "fetch")
     file, _, function, _ = frames[-1]
     if function == "_engine_run_backward":
         return "backward (all_reduce)"

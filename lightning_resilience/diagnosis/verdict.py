@@ -28,7 +28,7 @@ def judge(
     if exited:  # before signals: torchrun sends SIGTERM to the survivors of a death
         incident = _killed(exited, now)
     elif raised:
-        incident = _exception(raised, now)
+        incident = _absent(raised, evidence, now) or _exception(raised, now)
     elif alarm.reason == "deadline" or (alarm.reason == "standstill" and not missing):
         incident = _hang(alarm, evidence, now)
     elif missing and not (alarm.reason == "signal" and signalled):
@@ -86,11 +86,24 @@ def _killed(exited: Sequence[Evidence], now: float) -> Incident:
     return replace(_blame("killed", exited, f"died of {signal_name(-status)}", hint, now), exit_status=128 - status)
 
 
+def _absent(raised: Sequence[Evidence], evidence: Sequence[Evidence], now: float) -> Incident | None:
+    """Ranks that gave up at a barrier are the ones that waited."""
+    errors = [rank.error for rank in raised if rank.error]
+    if not all(error.absent_ranks for error in errors):
+        return None
+    absent = [rank for rank in evidence if rank.rank in errors[0].absent_ranks and not rank.raised]
+    if not absent:
+        return None
+    incident = _blame("exception", absent, "kept the others waiting", f": {errors[0].message}", now)
+    return replace(incident, error_type=errors[0].type)
+
+
 def _exception(raised: Sequence[Evidence], now: float) -> Incident:
+    raised = [rank for rank in raised if rank.error and not (rank.error.relayed or rank.error.absent_ranks)] or raised
     error = raised[0].error
     assert error is not None
     incident = _blame("exception", raised, f"raised {error.type}", error.message and f": {error.message}", now)
-    return replace(incident, error_type=error.type, traceback=error.traceback)
+    return replace(incident, error_type=error.type, traceback=error.traceback, restart_may_help=error.restart_may_help)
 
 
 def _hang(alarm: Alarm, evidence: Sequence[Evidence], now: float) -> Incident:

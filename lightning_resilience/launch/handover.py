@@ -9,6 +9,7 @@ import threading
 from typing import NamedTuple, NoReturn
 
 from lightning_resilience.launch import invocation
+from lightning_resilience.sync import head_start
 
 _BOOTSTRAP = (
     "import json, sys; job = json.loads(sys.argv[1]); sys.path[:] = job['import_path']; "
@@ -46,6 +47,7 @@ def hand_over(ranks: int, max_restarts: int, preload: list[str]) -> NoReturn:
     assert program is not None
     arguments, directory, import_path = invocation.AT_IMPORT
     job = Job(*program, arguments, [str(entry) for entry in import_path], ranks, max_restarts, preload)
+    head_start.discard()
     for child in multiprocessing.active_children():  # loader workers and pools hold copies of the data
         child.terminate()
         child.join(5)

@@ -1,5 +1,6 @@
 """Brings the ranks together for one Trainer call, and gives them one run folder."""
 
+import atexit
 import itertools
 import os
 import time
@@ -19,6 +20,8 @@ from lightning_resilience.launch.departure import exit_now, remove_checkpoints_a
 from lightning_resilience.launch.ending import Ending
 from lightning_resilience.launch.supervisor import Supervisor
 from lightning_resilience.patches import Patches
+from lightning_resilience.sync.meeting import gave_up
+from lightning_resilience.sync.team import Team
 from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.board import Board, polls
 from lightning_resilience.watch.deadlines import Deadline
@@ -36,6 +39,7 @@ _job_calls = itertools.count()
 _hosted_store: Any = None
 _open_store: Callable[[], Any] | None = None
 _peers: dict[int, ProcessId] = {}
+_team_outside_calls: Team | None = None
 
 
 class Place(NamedTuple):
@@ -102,10 +106,12 @@ def join(
             folder, notice = _decide(store, overseer, call, open_folder, startup.limit)
             if folder:
                 patches.on_undo(folder.close)
-            roll = call_roll(store, world_size, notice, startup.limit, known) if store else solo_roll(notice)
+            roll = (
+                call_roll(store, world_size, notice, startup.limit, known, "start-up") if store else solo_roll(notice)
+            )
         else:
             assert store is not None
-            roll = answer_roll(store, rank, startup.limit, known)
+            roll = answer_roll(store, rank, startup.limit, known, "start-up")
     except RanksMissing as missing:
         _fail_startup(missing, startup, overseer, call, lambda: folder or open_folder())
     _obey(roll, rank)
@@ -131,6 +137,31 @@ def join(
         Path(notice["folder"], "checkpoints", notice["checkpoint"]) if notice["checkpoint"] else None,
         notice["restarted"],
     )
+
+
+def assemble_team(place: Place, name: str, seconds: float) -> Team:
+    """The ranks as they are between Trainer calls. The first time, this waits for all of them."""
+    global _team_outside_calls
+    if _team_outside_calls is None:
+        rank, world_size, _ = place
+        overseer = supervisor.detect(world_size)
+        open_store, known = _find_store(place, overseer), _known_peers(overseer)
+        assert open_store is not None
+        store = StoreLink(open_store, "between-calls")
+        try:
+            if rank == 0:
+                roll = call_roll(store, world_size, {}, seconds, known, name)
+            else:
+                roll = answer_roll(store, rank, seconds, known, name)
+        except RanksMissing as missing:
+            store.close()
+            raise gave_up(name, missing.ranks, f"did not arrive within {seconds:g} s") from None
+        _peers.update(roll.processes)
+        node = Node(overseer.scratch(roll.token, -1, list(roll.processes.values())), roll.processes)
+        _team_outside_calls = Team(Board(rank, world_size, node, roll.token, store), watched=False)
+        for last_step in (partial(node.release, rank), store.close, _team_outside_calls.linger):
+            atexit.register(last_step)
+    return _team_outside_calls
 
 
 def _find_store(place: Place, overseer: Supervisor) -> Callable[[], Any] | None:

@@ -10,11 +10,13 @@ class Failure(NamedTuple):
     #: Which Trainer call of the script it was, and the step that a restart would resume from.
     progress: tuple[int, int]
 
-    def repeats(self, earlier: "Failure | None") -> bool:
-        return earlier is not None and self.progress <= earlier.progress and self.incident.repeats(earlier.incident)
-
-
-REPEATED = "Giving up: the same error came twice at the same place, with no finished step between."
+    def hopeless_after(self, earlier: "Failure | None") -> str | None:
+        """Why no number of restarts would help, if none would."""
+        if not self.incident.restart_may_help:
+            return "Giving up: a restart would meet the same error."
+        if earlier is not None and self.progress <= earlier.progress and self.incident.repeats(earlier.incident):
+            return "Giving up: the same error came twice at the same place, with no finished step between."
+        return None
 
 
 class RestartPolicy:
@@ -27,10 +29,10 @@ class RestartPolicy:
     def decide(self, failure: Failure) -> tuple[bool, str]:
         """Whether to restart, and the sentence that says so."""
         earlier, self._last = self._last, failure
+        if reason := failure.hopeless_after(earlier):
+            return False, reason
         if failure.progress > self._furthest:
             self._furthest, self._restarts = failure.progress, 0
-        elif failure.repeats(earlier):
-            return False, REPEATED
         if self._restarts >= self._max_restarts:
             restarts = "1 restart" if self._restarts == 1 else f"{self._restarts} restarts"
             return False, f"Giving up after {restarts} that made no progress."

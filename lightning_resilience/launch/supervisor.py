@@ -8,7 +8,6 @@ from pathlib import Path
 from lightning_resilience.console import say
 from lightning_resilience.files import write_whole
 from lightning_resilience.launch.ending import Ending
-from lightning_resilience.launch.restarts import REPEATED
 from lightning_resilience.watch.node import make_scratch
 from lightning_resilience.watch.processes import ProcessId
 from lightning_resilience.watch.store import StoreLink
@@ -71,7 +70,7 @@ class Torchrun(Supervisor):
     def refusal(self, store: StoreLink) -> list[str] | None:
         # A worker has no way to tell torchrun not to restart it, so the remaining attempts end before they train.
         found = store.get(["given-up"])
-        return Ending.decode(found[0]).last_words(REPEATED) if found and found[0] else None
+        return json.loads(found[0]) if found and found[0] else None
 
     def report(self, ending: Ending) -> None:
         """torchrun has the console's last lines, and fills them from this file."""
@@ -85,11 +84,15 @@ class Torchrun(Supervisor):
             return super().say_last_words(ending, store)
         if store and self.store_address:
             earlier = store.get(["last-ending"])
-            repeated = earlier and earlier[0] and ending.failure.repeats(Ending.decode(earlier[0]).failure)
-            store.put("given-up" if repeated else "last-ending", ending.encode())
-            store.get(["last-ending"])  # returns once the store has taken it
-            if repeated:
-                return say(*ending.last_words(REPEATED))
+            reason = ending.failure.hopeless_after(
+                Ending.decode(earlier[0]).failure if earlier and earlier[0] else None
+            )
+            store.put("last-ending", ending.encode())
+            if reason:
+                store.put("given-up", json.dumps(ending.last_words(reason)).encode())
+            store.get(["last-ending"])  # returns once the store has taken them
+            if reason:
+                return say(*ending.last_words(reason))
         say(*([] if ending.announced else [*ending.incident.headline(), ending.saved]), "torchrun restarts the job.")
 
 

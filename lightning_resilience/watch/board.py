@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from lightning_resilience.watch.node import Node
 from lightning_resilience.watch.stopwatch import running_time
-from lightning_resilience.watch.store import StoreLink
+
+if TYPE_CHECKING:  # it imports torch, which `fetch` does without
+    from lightning_resilience.watch.store import StoreLink
 
 
 def polls(seconds: float) -> Iterator[float]:
@@ -21,16 +24,16 @@ def polls(seconds: float) -> Iterator[float]:
 class Board:
     """Ranks of one host talk through their `Node`, which no rank's death takes away; hosts talk through the store."""
 
-    def __init__(self, rank: int, world_size: int, node: Node, token: str, store: StoreLink | None) -> None:
+    def __init__(self, rank: int, world_size: int, node: Node, token: str, store: "StoreLink | None") -> None:
         self.rank = rank
         self.world_size = world_size
         self.node = node
         #: None when the job has one host.
         self.store = store if len(node.processes) < world_size else None
-        self._token = token
+        self.token = token
 
     def store_key(self, key: str) -> str:
-        return f"{self._token}/{key}"
+        return f"{self.token}/{key}"
 
     def put(self, key: str, value: bytes) -> None:
         self.node.write(key, value)

@@ -1,6 +1,7 @@
 """Waits until every rank has reached a Trainer call, and says which are missing meanwhile."""
 
 import json
+import math
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from lightning_resilience.watch.processes import ProcessId
 from lightning_resilience.watch.store import StoreLink
 
 REMINDER_INTERVAL = 30.0
+_STORE_PATIENCE = 5.0
 
 
 class Roll(NamedTuple):
@@ -37,7 +39,7 @@ def solo_roll(notice: dict[str, Any]) -> Roll:
 
 
 def call_roll(
-    store: StoreLink, world_size: int, notice: dict[str, Any], seconds: float, known: Mapping[int, ProcessId]
+    store: StoreLink, world_size: int, notice: dict[str, Any], seconds: float, known: Mapping[int, ProcessId], name: str
 ) -> Roll:
     """Rank 0's side. Under torchrun the store keeps the keys of earlier attempts, hence the token and the nonces.
 
@@ -56,10 +58,10 @@ def call_roll(
         missing = [rank for rank in missing if rank not in answers]
         if not missing:
             break
-        _check_alive(store, known)
+        _check_alive(store, known, name)
         if waited // REMINDER_INTERVAL > reminders:
             reminders += 1
-            _remind(missing, waited, seconds)
+            say(reminder(name, missing, waited, seconds))
     else:
         store.put("roll-closed", own.token.encode())
         raise RanksMissing(missing, speaks=True)
@@ -74,7 +76,7 @@ def call_roll(
     return own._replace(processes={rank: ProcessId(*ids) for rank, ids in nodes[answers[0]["node"]].items()})
 
 
-def answer_roll(store: StoreLink, rank: int, seconds: float, known: Mapping[int, ProcessId]) -> Roll:
+def answer_roll(store: StoreLink, rank: int, seconds: float, known: Mapping[int, ProcessId], name: str) -> Roll:
     """The side of every other rank."""
     nonce, token, reminders = secrets.token_hex(8), "", 0
     rank_zero_is_calling = False
@@ -98,21 +100,22 @@ def answer_roll(store: StoreLink, rank: int, seconds: float, known: Mapping[int,
                 token = values[0].decode()
                 answer = {"token": token, "nonce": nonce, "node": node_identity(), "process": ProcessId.of(os.getpid())}
                 store.put(f"here/{rank}", json.dumps(answer).encode())
-        if waited > 1 or store.lost:  # until then a welcome may be on its way from a rank that has just left
-            _check_alive(store, known)
+        if waited > 1:  # until then a welcome may be on its way from a rank that has just left
+            _check_alive(store, known, name)
         if waited // REMINDER_INTERVAL > reminders:
             reminders += 1
             if speaks(reminders):
-                _remind([0], waited, seconds)
+                say(reminder(name, [0], waited, seconds))
     raise RanksMissing([0], speaks=speaks("last"))
 
 
-def _check_alive(store: StoreLink, known: Mapping[int, ProcessId]) -> None:
+def _check_alive(store: StoreLink, known: Mapping[int, ProcessId], name: str) -> None:
     if gone := [rank for rank, process in known.items() if process.state() == "exited"]:
-        raise RuntimeError(f"This Trainer call needs every rank, but {name_ranks(gone)} exited before it began.")
-    if store.lost:
-        raise RuntimeError("This Trainer call needs every rank, but the process that hosts the store has exited.")
+        raise RuntimeError(f"{name}: every rank is needed, but {name_ranks(gone)} exited before it began.")
+    if store.lost_for > _STORE_PATIENCE:
+        raise RuntimeError(f"{name}: every rank is needed, but the store's host (rank 0 or its launcher) has exited.")
 
 
-def _remind(missing: Sequence[int], waited: float, seconds: float) -> None:
-    say(f"start-up: still waiting for {name_ranks(missing)} after {waited:.0f} s (the limit is {seconds:g} s)")
+def reminder(name: str, missing: Sequence[int], waited: float, seconds: float) -> str:
+    limit = f" (the limit is {seconds:g} s)" if math.isfinite(seconds) else ""
+    return f"{name}: still waiting for {name_ranks(missing)} after {waited:.0f} s{limit}"

@@ -4,10 +4,12 @@ import ipaddress
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,7 +17,6 @@ from torch.distributed import TCPStore
 
 T = TypeVar("T")
 
-_PREFIX = "lightning_resilience/"
 _PATIENCE = 0.5
 _CLIENT_TIMEOUT = timedelta(minutes=30)
 
@@ -52,41 +53,61 @@ def _is_loopback(address: str) -> bool:
 class StoreLink:
     """Talks to the store from a thread of its own: a call to a frozen host would never return.
 
-    While the store does not answer, reads return None. A missing key reads as empty bytes.
+    While the store does not answer, reads return None. A missing key reads as empty bytes. After a broken connection
+    it connects again, and repeats the writes that may have been lost.
     """
 
-    def __init__(self, open_store: Callable[[], Any]) -> None:
-        self.lost = False
+    def __init__(self, open_store: Callable[[], Any], namespace: str = "call") -> None:
         self._open_store = open_store
+        self._prefix = f"lightning_resilience/{namespace}/"
+        self._late: Future[Any] | None = None
+        self._lost_at: float | None = None
+        self._requests: queue.SimpleQueue[tuple[Callable[[Any], Any], Future[Any]] | None] = queue.SimpleQueue()
+        # These belong to the thread:
         self._store: Any = None
         self._known_keys: set[str] = set()
-        self._late: Future[Any] | None = None
-        self._requests: queue.SimpleQueue[tuple[Callable[[Any], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._unconfirmed: dict[str, bytes] = {}
+        self._next_try = 0.0
         self._thread = threading.Thread(target=self._serve, name="resilience-store", daemon=True)
         self._thread.start()
 
     @property
+    def lost(self) -> bool:
+        """Whether the connection broke, and is not back yet."""
+        return self._lost_at is not None
+
+    @property
+    def lost_for(self) -> float:
+        lost_at = self._lost_at
+        return 0.0 if lost_at is None else time.monotonic() - lost_at
+
+    @property
     def answers(self) -> bool:
-        return not self.lost and (self._late is None or self._late.done())
+        return not self.lost and not self._is_stalled
+
+    @property
+    def _is_stalled(self) -> bool:
+        return self._late is not None and not self._late.done()
 
     def put(self, key: str, value: bytes) -> None:
-        self._submit(lambda store: store.set(_PREFIX + key, value))
+        self._requests.put((_Write(self._prefix + key, value), Future()))
 
     def add(self, key: str, amount: int) -> None:
-        self._submit(lambda store: store.add(_PREFIX + key, amount))
+        self._submit(lambda store: store.add(self._prefix + key, amount))
 
     def get(self, keys: Sequence[str]) -> list[bytes] | None:
         def read(store: Any) -> list[bytes]:
             for key in set(keys) - self._known_keys:
-                store.append(_PREFIX + key, "")  # creates it, since `multi_get` would wait for a missing key
-                self._known_keys.add(key)
-            return list(store.multi_get([_PREFIX + key for key in keys]))
+                store.append(self._prefix + key, "")  # creates it, since `multi_get` would wait for a missing key
+            values = list(store.multi_get([self._prefix + key for key in keys]))
+            self._known_keys.update(keys)
+            return values
 
         return self._ask(read)
 
     def put_once(self, key: str, value: bytes) -> bytes | None:
         """Return the value of whoever wrote `key` first."""
-        return self._ask(lambda store: bytes(store.compare_set(_PREFIX + key, "", value)))
+        return self._ask(lambda store: bytes(store.compare_set(self._prefix + key, "", value)))
 
     def close(self) -> None:
         """Send what is queued, if the store takes it."""
@@ -99,7 +120,7 @@ class StoreLink:
         return answer
 
     def _ask(self, request: Callable[[Any], T]) -> T | None:
-        if not self.answers:
+        if self._is_stalled:
             return None
         answer = self._submit(request)
         try:
@@ -109,16 +130,45 @@ class StoreLink:
             return None
 
     def _serve(self) -> None:
-        while item := self._requests.get():
-            request, answer = item
-            result = None
+        while True:
             try:
-                if not self.lost:
-                    self._store = self._store or self._open_store()
-                    result = request(self._store)
-            except OSError:
-                pass  # not up yet
-            except RuntimeError:
-                self.lost = True  # a client never reconnects, and each further try prints a C++ stack
-            answer.set_result(result)
+                item = self._requests.get(timeout=_PATIENCE if self._unconfirmed else None)
+            except queue.Empty:  # a write gets no reply, so only a later reply shows that it has arrived
+                item = (lambda store: store.num_keys()), Future()
+            if item is None:
+                break
+            request, answer = item
+            if isinstance(request, _Write):
+                self._unconfirmed.pop(request.key, None)  # keeps them in the order of their last writes
+                self._unconfirmed[request.key] = request.value
+            answer.set_result(self._try(request))
         self._store = None
+
+    def _try(self, request: Callable[[Any], T]) -> T | None:
+        if self._store is None and time.monotonic() < self._next_try:
+            return None
+        try:
+            if self._store is None:
+                self._store = self._open_store()
+                for key, value in self._unconfirmed.items():
+                    self._store.set(key, value)
+            result = request(self._store)
+        except OSError:  # nothing listens, or not yet
+            return None
+        except RuntimeError:
+            self._store, self._lost_at = None, self._lost_at or time.monotonic()
+            self._next_try = time.monotonic() + _PATIENCE  # each failure prints a C++ stack
+            return None
+        if not isinstance(request, _Write):
+            self._unconfirmed.clear()
+            self._lost_at = None
+        return result
+
+
+@dataclass(frozen=True)
+class _Write:
+    key: str
+    value: bytes
+
+    def __call__(self, store: Any) -> None:
+        store.set(self.key, self.value)

@@ -1,0 +1,190 @@
+"""`barrier`, `run_on_rank_zero` and `rank_zero_first`."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from lightning_resilience.sync import head_start, relay
+from lightning_resilience.sync import team as teams
+from lightning_resilience.sync.meeting import BarrierError, meet
+from lightning_resilience.sync.retries import with_retries
+from lightning_resilience.sync.team import Team
+from lightning_resilience.sync.waiting import wait_for_other_ranks
+from lightning_resilience.watch import phases
+from lightning_resilience.watch.deadlines import LONGER_DEFAULTS, STOCK_TIMEOUT
+from lightning_resilience.watch.timeouts import LONGEST, Duration, to_seconds
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 4 * 2**20  # the store refuses a value over 8 MB
+_TIME_TO_READ = 60.0
+
+
+def barrier(name: str, timeout: Duration = STOCK_TIMEOUT) -> None:
+    """Wait until every rank has called `barrier` with this name.
+
+    It says every 30 s who is missing. It uses no collective, so after an error it can be called again.
+
+    Raises:
+        BarrierError: Ranks are missing at the `timeout`, or have arrived at another name.
+    """
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"A barrier needs a name, such as barrier('data ready'), not {name!r}.")
+    label = f"barrier({name[:200]!r})"
+    seconds = to_seconds(timeout, "The barrier's timeout")
+    if _replayed(label):
+        return
+    # Past the timeout, so that the user gets the error that they asked for, and not a verdict.
+    with phases.phase("barrier", min(seconds + 60, LONGEST)):
+        if team := teams.current(label, seconds):
+            meet(team, label, seconds)
+            team.note_done()
+        else:
+            _record(label, None)
+
+
+def run_on_rank_zero(fn: Callable[..., T], /, *args: Any, per_node: bool = False, **kwargs: Any) -> T:
+    """Call `fn(*args, **kwargs)` on rank 0 alone. Every rank must make this call, and gets the result or the error.
+
+    The result may hold plain data, tensors, NumPy arrays and paths. With `per_node`, each host's first rank calls
+    `fn`, and its host gets that result.
+    """
+    label = _label("run_on_rank_zero", fn)
+    if replayed := _replayed(label):
+        result: T = relay.decode_result(replayed[0])
+        return result
+    results = []
+
+    def work() -> bytes:
+        results.append(fn(*args, **kwargs))
+        return relay.encode_result(results[0])
+
+    with phases.phase("rank_zero"):
+        team = teams.current(label, _time_limit())
+        if team is None:
+            _work_alone(label, work)
+            return results[0]
+        worker = team.node_leader if per_node else 0
+        # Two keys take turns: a slow rank may still be reading the last result.
+        key = f"result-{team.meetings % 2}-{worker}"
+        send = partial(_send, team, key, work, across_hosts=not per_node)
+        pieces = _work_and_meet(team, label, send if team.board.rank == worker else None)[worker]
+        result = results[0] if results else relay.decode_result(_receive(team, key, pieces, label))
+        team.note_done()
+        return result
+
+
+def rank_zero_first(fn: Callable[..., T], /, *args: Any, per_node: bool = False, **kwargs: Any) -> T:
+    """Call `fn(*args, **kwargs)` on every rank, but on rank 0 first, so that the others find its cache filled.
+
+    The first rank of each other host goes second, or along with rank 0 if `per_node`. Network errors are retried. If
+    one of those first calls fails for good, every rank raises.
+    """
+    label = _label("rank_zero_first", fn)
+    results: list[T] = []
+
+    def work() -> None:
+        with teams.working_alone():
+            results.append(with_retries(partial(fn, *args, **kwargs), label))
+
+    with phases.phase("rank_zero"):
+        if _replayed(label):
+            pass
+        elif team := teams.current(label, _time_limit()):
+            rank, leads = team.board.rank, team.board.rank == team.node_leader
+            turns = [leads] if per_node or team.board.store is None else [rank == 0, leads and rank != 0]
+            for own_turn in turns:
+                _work_and_meet(team, label, work if own_turn else None)
+            team.note_done()
+        else:
+            _work_alone(label, work)
+        if not results:
+            work()
+    return results[0]
+
+
+def agree(name: str, vote: bool) -> bool:
+    """Whether every rank votes yes."""
+    if replayed := _replayed(name):
+        return bool(replayed[0]) and vote
+    with phases.phase("rank_zero"):
+        team = teams.current(name, _time_limit())
+        if team is None:
+            _record(name, vote)
+            return vote
+        objections = meet(team, name, _time_limit(), None if vote else "no")
+        team.note_done()
+        return not objections
+
+
+def _label(function: str, fn: object) -> str:
+    if not callable(fn):
+        raise TypeError(
+            f"{function} takes a function and its arguments, not {type(fn).__name__}: don't call it yourself."
+        )
+    target = fn.func if isinstance(fn, partial) else fn
+    return f"{function}({getattr(target, '__qualname__', type(target).__name__)})"
+
+
+def _time_limit() -> float:
+    """In a watched call the watchdog ends the wait, and names the line at which the working rank is stuck."""
+    return math.inf if phases.current() else LONGER_DEFAULTS["rank_zero"]
+
+
+def _replayed(label: str) -> tuple[Any] | None:
+    replayed = None if teams.is_alone() else head_start.replay(label)
+    if replayed and isinstance(replayed[0], dict):
+        raise relay.decode_error(replayed[0], 0)
+    return replayed
+
+
+def _record(label: str, outcome: object) -> None:
+    if not teams.is_alone():
+        head_start.record(label, outcome)
+
+
+def _work_alone(label: str, work: Callable[[], bytes | None]) -> None:
+    try:
+        with teams.working_alone():
+            outcome = work()
+    except Exception as error:
+        _record(label, relay.encode_error(error))
+        raise
+    _record(label, outcome)
+
+
+def _work_and_meet(team: Team, label: str, work: Callable[[], int | None] | None) -> dict[int, Any]:
+    """Return what each working rank's `work` did, or raise on every rank if any raised."""
+    try:
+        with teams.working_alone():
+            note = work() if work else None
+    except Exception as error:
+        meet(team, label, _time_limit(), relay.encode_error(error))
+        team.note_done()
+        raise
+    notes = meet(team, label, _time_limit(), note)
+    for rank, other in sorted(notes.items()):
+        if isinstance(other, dict):
+            team.note_done()
+            raise relay.decode_error(other, rank)
+    return notes
+
+
+def _send(team: Team, key: str, work: Callable[[], bytes], *, across_hosts: bool) -> int:
+    data = work()
+    put = team.board.put if across_hosts else team.board.node.write
+    starts = range(0, len(data), _PIECE_BYTES)
+    for index, start in enumerate(starts):
+        put(f"{key}.{index}", data[start : start + _PIECE_BYTES])
+    return len(starts)
+
+
+def _receive(team: Team, key: str, pieces: int, label: str) -> bytes:
+    received: list[bytes] = []
+    while len(received) < pieces:
+        piece = wait_for_other_ranks(lambda _: team.board.get(f"{key}.{len(received)}"), _TIME_TO_READ)
+        if piece is None:
+            raise BarrierError(f"{label}: the result could not be read from the store. Is rank 0 alive?")
+        received.append(piece)
+    return b"".join(received)

@@ -1,0 +1,89 @@
+"""Carries a function's result or error to other ranks, as data that can't run code."""
+
+import io
+import pickle
+import sys
+import traceback
+from collections import OrderedDict
+from pathlib import Path, PurePath
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from lightning_resilience.checkpoint import plain
+from lightning_resilience.redaction import redact
+
+LARGEST_RESULT = 256 * 2**20
+_LONGEST_TEXT = 20_000
+_ADVICE = "Return plain data, tensors, arrays or paths. Write anything else to a file, and return its path."
+
+
+class _Writer(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor | np.ndarray) and value.nbytes > LARGEST_RESULT:
+            raise _too_large()
+        if plain.is_ordinary(value):
+            return "tensor", plain.pack(value)
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            file = io.BytesIO()
+            np.save(file, value)
+            return "array" if isinstance(value, np.ndarray) else "scalar", file.getvalue()
+        if isinstance(value, PurePath):
+            return "path", str(value)
+        return ("ordered", list(value.items())) if type(value) is OrderedDict else None
+
+    def reducer_override(self, value: Any) -> NoReturn:
+        raise TypeError(f"The result holds a {type(value).__name__}, which can't be sent to other ranks. {_ADVICE}")
+
+
+class _Reader(plain.PlainUnpickler):
+    def persistent_load(self, reference: Any) -> Any:
+        kind, contents = reference
+        if kind in ("array", "scalar"):
+            array = np.load(io.BytesIO(contents))
+            return array if kind == "array" else array[()]
+        return (
+            plain.unpack(contents) if kind == "tensor" else Path(contents) if kind == "path" else OrderedDict(contents)
+        )
+
+
+def _too_large() -> ValueError:
+    return ValueError(f"The result is over {LARGEST_RESULT >> 20} MB. Write it to a file, and return its path.")
+
+
+def encode_result(result: object) -> bytes:
+    file = io.BytesIO()
+    _Writer(file, protocol=5).dump(result)
+    if file.tell() > LARGEST_RESULT:
+        raise _too_large()
+    return file.getvalue()
+
+
+def decode_result(data: bytes) -> Any:
+    return _Reader(io.BytesIO(data)).load()
+
+
+def encode_error(error: BaseException) -> dict[str, Any]:
+    classes = [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__]
+    text = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
+    return {"classes": classes, "message": redact(str(error)[:_LONGEST_TEXT]), "traceback": redact(text)}
+
+
+def decode_error(record: dict[str, Any], rank: int) -> BaseException:
+    """An error that the same `except` catches on every rank. Nothing is imported, and no constructor is run."""
+    text = f"{record['message']}\n\nRank {rank} raised this:\n{record['traceback']}"
+    members = {"__str__": lambda _: text, "__repr__": lambda _: repr(text), "relayed_from_rank": rank}
+    for module, name in record["classes"]:
+        original = vars(sys.modules[module]).get(name) if module in sys.modules else None
+        if isinstance(original, type) and issubclass(original, Exception):
+            try:
+                kind: Any = type(name, (original,), {"__module__": module, **members})
+                builtin: Any = next(base for base in original.__mro__ if base.__module__ == "builtins")
+                error: BaseException = builtin.__new__(kind)
+            except TypeError:  # it can't be subclassed, or built without its arguments
+                continue
+            error.args = (text,)
+            return error
+    fallback: BaseException = type("RuntimeError", (RuntimeError,), members)(text)
+    return fallback

@@ -1,0 +1,77 @@
+"""The ranks that `barrier` and the functions for rank 0 wait for."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from lightning_resilience.watch.board import Board, polls
+
+_TIME_TO_READ = 5.0
+
+_working_alone = ContextVar("working_alone", default=False)
+
+
+class Team:
+    def __init__(self, board: Board, *, watched: bool) -> None:
+        self.board = board
+        #: Whether a watchdog is there to notice a death.
+        self.watched = watched
+        #: How many meetings this rank has been through.
+        self.meetings = 0
+        self._process = os.getpid()
+
+    @property
+    def is_own(self) -> bool:
+        """False in a DataLoader worker, which inherits the object."""
+        return self._process == os.getpid()
+
+    @property
+    def node_leader(self) -> int:
+        return min(self.board.node.processes)
+
+    def note_done(self) -> None:
+        """This rank has read all that it needs of the last meeting."""
+        if self.board.store:
+            self.board.put(f"done.{self.board.rank}", str(self.meetings).encode())
+
+    def linger(self) -> None:
+        """Rank 0's process may host the store, so it stays until the other hosts have read its last message."""
+        board = self.board
+        if board.rank == 0 and board.store and self.meetings and self.is_own:
+            remote = [rank for rank in range(board.world_size) if rank not in board.node.processes]
+            for _ in polls(_TIME_TO_READ):
+                done = board.collect("done", remote)
+                if board.store.lost or all(json.loads(done.get(rank, b"0")) >= self.meetings for rank in remote):
+                    return
+
+
+#: The team of the Trainer call that is being watched.
+in_call: Team | None = None
+#: Finds the team at other times, given a name for the wait and its limit. Set by the layer that knows the launchers.
+find_outside_call: Callable[[str, float], Team | None] | None = None
+
+
+def current(name: str, seconds: float) -> Team | None:
+    """None if there is nobody to wait for."""
+    if is_alone():
+        return None
+    if in_call is None:
+        assert find_outside_call is not None
+        return find_outside_call(name, seconds)
+    return in_call if in_call.board.world_size > 1 else None
+
+
+def is_alone() -> bool:
+    """Whether the running code is code that the other ranks don't run."""
+    return _working_alone.get() or (in_call is not None and not in_call.is_own)
+
+
+@contextmanager
+def working_alone() -> Iterator[None]:
+    token = _working_alone.set(True)
+    try:
+        yield
+    finally:
+        _working_alone.reset(token)
