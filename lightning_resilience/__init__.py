@@ -6,20 +6,48 @@ from typing import TYPE_CHECKING, Any
 from lightning_resilience.launch import invocation as _invocation  # noqa: F401 (notes how the script was started)
 
 if TYPE_CHECKING:
+    from lightning_resilience.artifacts.errors import FetchError
+    from lightning_resilience.artifacts.fetch import fetch
     from lightning_resilience.plugins.callback import ResilienceCallback
+    from lightning_resilience.plugins.functions import (
+        Artifact,
+        BarrierError,
+        barrier,
+        rank_zero_first,
+        run_on_rank_zero,
+    )
     from lightning_resilience.plugins.strategy import ResilientDDP
     from lightning_resilience.watch.phases import phase
     from lightning_resilience.watch.timeouts import Timeouts
 
-__all__ = ["ResilienceCallback", "ResilientDDP", "Timeouts", "phase"]
+__all__ = [
+    "Artifact",
+    "BarrierError",
+    "FetchError",
+    "ResilienceCallback",
+    "ResilientDDP",
+    "Timeouts",
+    "barrier",
+    "fetch",
+    "phase",
+    "rank_zero_first",
+    "run_on_rank_zero",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the parts that need no torch load without it.
 _HOMES = {
+    "Artifact": "plugins.functions",
+    "BarrierError": "plugins.functions",
+    "FetchError": "artifacts.errors",
     "ResilienceCallback": "plugins.callback",
     "ResilientDDP": "plugins.strategy",
     "Timeouts": "watch.timeouts",
+    "barrier": "plugins.functions",
+    "fetch": "artifacts.fetch",
     "phase": "watch.phases",
+    "rank_zero_first": "plugins.functions",
+    "run_on_rank_zero": "plugins.functions",
 }
 
 

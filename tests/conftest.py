@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from tests.harness.job import Job, Server
+from tests.harness.web import Web
 
 
 @pytest.fixture(scope="session")
@@ -10,6 +11,12 @@ def server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("server"))
     yield server
     server.close()
+
+
+@pytest.fixture
+def web():
+    with Web() as web:
+        yield web
 
 
 @pytest.fixture

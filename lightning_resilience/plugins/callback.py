@@ -1,8 +1,9 @@
 """`ResilienceCallback`: watching, saving and resuming, for any strategy."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -12,6 +13,16 @@ from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.session import Session, Settings
 from lightning_resilience.watch import phases
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts, merge
+
+if TYPE_CHECKING:  # importing aiohttp would slow every start, also where nothing is downloaded
+    from lightning_resilience.artifacts.artifact import Artifact, Prefetch
+
+
+def _check_artifacts(artifacts: Iterable["Artifact"]) -> list["Artifact"]:
+    listed = list(artifacts) if isinstance(artifacts, Iterable) else [None]
+    if not all(hasattr(artifact, "_prefetch") for artifact in listed):
+        raise TypeError("artifacts must be a list of Artifact objects, such as [Artifact(url)].")
+    return listed
 
 
 def is_enabled() -> bool:
@@ -29,6 +40,7 @@ class ResilienceCallback(Callback):
         timeouts: The deadlines that you want to choose yourself.
         resume: Whether to continue an unfinished run of an earlier job. Restarts within a job always continue.
         run_name: The name of the run's folder. The default is made from the command and the model.
+        artifacts: Files to download in the background from the start of the run.
     """
 
     def __init__(
@@ -37,6 +49,7 @@ class ResilienceCallback(Callback):
         timeouts: Timeouts | None = None,
         resume: bool = True,
         run_name: str | None = None,
+        artifacts: Iterable["Artifact"] = (),
     ) -> None:
         if not isinstance(dirpath, str | os.PathLike | None):
             raise TypeError(f"dirpath must be a path, not {dirpath!r}.")
@@ -44,12 +57,14 @@ class ResilienceCallback(Callback):
             raise TypeError(f"resume must be True or False, not {resume!r}.")
         check_run_name(run_name)
         self._settings = Settings(dirpath, check_timeouts(timeouts), resume, run_name)
+        self._artifacts = _check_artifacts(artifacts)
+        self._prefetches: list[Prefetch] = []
         self._session: Session | None = None
         self._log: Any = None
         introduce_rank_zero()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None}
+        return vars(self) | {"_session": None, "_prefetches": []}
 
     @property
     def log(self) -> Any:
@@ -77,6 +92,14 @@ class ResilienceCallback(Callback):
         # First, so that on an error we have saved before another callback starts a collective.
         internals.callbacks(trainer).sort(key=lambda callback: callback is not self)
         self._session = Session(trainer, settings)
+        if trainer.local_rank == 0:
+            self._prefetches = [artifact._prefetch() for artifact in self._artifacts]
+
+    def _raise_for_lost_artifacts(self) -> None:
+        """At the start of a batch, where the state can be saved."""
+        for prefetch in self._prefetches:
+            if prefetch.fatal:
+                raise prefetch.fatal
 
     @property
     def _open_session(self) -> Session | None:
@@ -85,6 +108,7 @@ class ResilienceCallback(Callback):
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         if session := self._open_session:
             session.phase_hooks.on_train_batch_start()
+            self._raise_for_lost_artifacts()
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:
         if (session := self._open_session) and session.recorder:
@@ -99,6 +123,7 @@ class ResilienceCallback(Callback):
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         if session := self._open_session:
             session.phase_hooks.on_evaluation_batch_start()
+            self._raise_for_lost_artifacts()
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 

@@ -26,6 +26,9 @@ from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.phase_hooks import PhaseHooks
 from lightning_resilience.plugins.recorder import Recorder
 from lightning_resilience.plugins.resume import Resume
+from lightning_resilience.sync import head_start
+from lightning_resilience.sync import team as teams
+from lightning_resilience.sync.team import Team
 from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.deadlines import Deadlines
 from lightning_resilience.watch.phases import Phases
@@ -65,6 +68,11 @@ def _why_state_cannot_be_saved(trainer: Trainer) -> str | None:
     return None
 
 
+def _prepare_data_alone(original: Callable[[], None]) -> None:
+    with teams.working_alone():  # Lightning calls the hook on some ranks only
+        original()
+
+
 class Session:
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
         self._trainer, self._settings = trainer, settings
@@ -95,6 +103,10 @@ class Session:
         self._phases = phases = Phases(board.node.pages[board.rank], deadlines)
         phases.activate()
         patches.on_undo(phases.finish)
+        self._team = teams.in_call = Team(board, watched=True)
+        patches.on_undo(partial(setattr, teams, "in_call", None))
+        patches.around(*internals.prepare_data(trainer), _prepare_data_alone)
+        head_start.forget()
         if internals.uses_process_groups(trainer):
             torch_private.install_backstop(deadlines.backstop, usual, patches)
 
@@ -182,6 +194,7 @@ class Session:
 
     def _finish(self) -> None:
         member = self._membership
+        self._team.linger()
         self._response.on_finish()
         if member.board.rank == 0 and not self._response.watchdog.alarmed:
             member.retire_folder(fitting=self._fitting)

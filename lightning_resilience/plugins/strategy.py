@@ -1,5 +1,6 @@
 """`ResilientDDP`: DDP with the callback built in, and a launcher that restarts the job."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.callback import ResilienceCallback, is_enabled
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts
 
-_PRELOAD = ["lightning.pytorch", "torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks", __name__]
+_PRELOAD = ["lightning.pytorch", "torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks"]
 
 
 class ResilientDDP(DDPStrategy):
@@ -67,6 +68,7 @@ class ResilientDDP(DDPStrategy):
         else:
             obstacle = handover.obstacle()
         if obstacle is None:
-            handover.hand_over(self.num_processes, self._max_restarts, _PRELOAD)
+            ours = [name for name in sys.modules if name.startswith("lightning_resilience.")]
+            handover.hand_over(self.num_processes, self._max_restarts, _PRELOAD + ours)
         if self.node_rank == 0:
             say(f"a failure will be named and saved, but not restarted: {obstacle}.")

@@ -70,9 +70,13 @@ class Job:
         settings = {"use": self.use, "ranks": self.ranks, "folder": str(self.folder), **self.options}
         env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "LIGHTNING_RES"))}
         env |= {"TOY": json.dumps(settings), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        env |= {"LIGHTNING_RESILIENCE_SCRATCH": str(self._scratch(0))} | self.env
+        env |= {
+            "LIGHTNING_RESILIENCE_SCRATCH": str(self._scratch(0)),
+            "LIGHTNING_RESILIENCE_CACHE": str(self.folder / "cache"),
+        }
+        env |= self.env
         if self.launcher == "hosts":
-            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(self.ranks)}
             self.processes = [
                 self._start(
                     self.arguments,

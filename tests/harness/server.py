@@ -166,6 +166,7 @@ def run(arguments):
 
 
 if __name__ == "__main__":
+    import aiohttp  # noqa: F401
     import lightning.pytorch  # noqa: F401
     import torch._dynamo
     import torch.distributed.run  # noqa: F401

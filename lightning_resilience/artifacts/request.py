@@ -1,0 +1,101 @@
+"""What to download, checked before anything is."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from lightning_resilience.redaction import redact
+from lightning_resilience.sync.retries import RETRIES, RETRY_FOR
+from lightning_resilience.watch.timeouts import Duration, to_seconds
+
+CONNECT_TIMEOUT, READ_TIMEOUT = 30.0, 60.0
+MAX_UNPACKED_SIZE = 100 * 2**30
+_SHORTEST_SECRET = 6
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    url: str
+    sha256: str | None = None
+    extract: bool = False
+    storage_options: Mapping[str, Any] = field(default_factory=dict)
+    connect_timeout: float = CONNECT_TIMEOUT
+    read_timeout: float = READ_TIMEOUT
+    retries: int = RETRIES
+    retry_for: float = RETRY_FOR
+    max_unpacked_size: int = MAX_UNPACKED_SIZE
+
+    @classmethod
+    def checked(
+        cls,
+        url: str | os.PathLike[str],
+        sha256: str | None,
+        extract: bool,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        connect_timeout: Duration = CONNECT_TIMEOUT,
+        read_timeout: Duration = READ_TIMEOUT,
+        retries: int = RETRIES,
+        retry_for: Duration = RETRY_FOR,
+        max_unpacked_size: int = MAX_UNPACKED_SIZE,
+    ) -> "Request":
+        if not isinstance(url, str | os.PathLike) or not os.fspath(url).strip():
+            raise ValueError("url must be a URL or a path, and not empty.")
+        if sha256 is not None and not (isinstance(sha256, str) and re.fullmatch(r"[0-9a-fA-F]{64}", sha256.strip())):
+            raise ValueError(f"sha256 must be 64 hexadecimal digits, as `sha256sum` prints them, not {sha256!r}.")
+        if not isinstance(storage_options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
+        if not (isinstance(retries, int) and retries >= 0):
+            raise ValueError(f"retries must be a whole number from 0 up, not {retries!r}.")
+        if not (isinstance(max_unpacked_size, int | float) and max_unpacked_size > 0):
+            raise ValueError(f"max_unpacked_size must be a number of bytes above 0, not {max_unpacked_size!r}.")
+        text = os.fspath(url)
+        return cls(
+            text.strip() if "://" in text else os.path.abspath(os.path.expanduser(text)),
+            sha256 and sha256.strip().lower(),
+            bool(extract),
+            storage_options or {},
+            to_seconds(connect_timeout, "connect_timeout"),
+            to_seconds(read_timeout, "read_timeout"),
+            retries,
+            to_seconds(retry_for, "retry_for"),
+            max_unpacked_size,
+        )
+
+    @property
+    def is_http(self) -> bool:
+        return self.url.lower().startswith(("http://", "https://"))
+
+    @property
+    def local_path(self) -> str | None:
+        path = self.url.removeprefix("file://")
+        return None if "://" in path else path
+
+    @property
+    def shown(self) -> str:
+        """The URL without its secrets, even if they have spaces in them."""
+        return self.local_path or redact(re.sub(r"\s", "%20", self.url))
+
+    @property
+    def file_name(self) -> str:
+        path = self.local_path or unquote(re.split(r"[?#]|::", self.shown)[0].partition("://")[2].rpartition("@")[2])
+        return re.sub(r"[^\w.+=-]", "_", path.rstrip("/").rpartition("/")[2])[-60:].lstrip(".") or "download"
+
+    def hide_secrets(self, text: str) -> str:
+        """Libraries quote URLs and options in their errors."""
+        text = text.replace(self.url, self.shown)
+        for secret in _strings_in(self.storage_options):
+            if len(secret) >= _SHORTEST_SECRET and "://" not in secret:
+                text = text.replace(secret, "***")
+        return redact(text)
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings_in(item)

@@ -1,0 +1,44 @@
+"""The public functions that wait for other ranks, and how they find them outside a watched Trainer call."""
+
+import os
+
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import SLURMEnvironment
+from torch.utils.data import get_worker_info
+
+from lightning_resilience.artifacts.artifact import Artifact
+from lightning_resilience.launch import supervisor
+from lightning_resilience.launch.membership import Place, assemble_team
+from lightning_resilience.sync import team
+from lightning_resilience.sync.meeting import BarrierError
+from lightning_resilience.sync.rank_zero import barrier, rank_zero_first, run_on_rank_zero
+from lightning_resilience.sync.team import Team
+from lightning_resilience.watch.torch_private import is_distributed
+
+__all__ = ["Artifact", "BarrierError", "barrier", "rank_zero_first", "run_on_rank_zero"]
+
+
+def _place() -> Place | None:
+    env = os.environ
+    address = env.get("MASTER_ADDR", "127.0.0.1"), int(env.get("MASTER_PORT", 0))
+    if is_distributed():
+        return Place(dist.get_rank(), dist.get_world_size(), address)
+    if supervisor.agent:
+        return Place(int(env["LOCAL_RANK"]), supervisor.agent.world_size, address)
+    if "RANK" not in env and SLURMEnvironment.detect():
+        slurm = SLURMEnvironment()
+        if "SLURM_STEP_ID" in env:  # the batch script itself has the same variables, but is one process
+            return Place(slurm.global_rank(), slurm.world_size(), (slurm.main_address, slurm.main_port))
+    if "WORLD_SIZE" in env and "MASTER_PORT" in env and ("RANK" in env or "LOCAL_RANK" in env):
+        if "RANK" not in env and env.get("NODE_RANK", "0") != "0":
+            raise RuntimeError("Outside a Trainer call, a job on several nodes needs RANK in its environment.")
+        return Place(int(env.get("RANK") or env["LOCAL_RANK"]), int(env["WORLD_SIZE"]), address)
+    return None
+
+
+def _find_team(name: str, seconds: float) -> Team | None:
+    place = None if get_worker_info() else _place()
+    return assemble_team(place, name, seconds) if place and place.world_size > 1 else None
+
+
+team.find_outside_call = _find_team

@@ -1,0 +1,187 @@
+import logging
+import pickle
+import random
+import threading
+import urllib.request
+
+import boto3
+import fsspec
+import pytest
+import requests
+from fsspec.implementations.local import LocalFileSystem
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from lightning_resilience import Artifact, FetchError, ResilienceCallback, fetch
+from lightning_resilience.artifacts import sources
+from lightning_resilience.redaction import redact
+from lightning_resilience.sync.retries import will_pass
+
+
+class S3:
+    """moto, behind a door that can turn chosen GET requests away."""
+
+    def __init__(self):
+        self.moto, self.plan, self.ranges = DomainDispatcherApplication(create_backend_app), [], []
+        self.server = make_server("127.0.0.1", 0, self, threaded=True)
+        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{self.server.port}"
+        self.options = {"endpoint_url": endpoint, "key": "dummy-key", "secret": "dummy-secret"}
+        self.client = boto3.client("s3", endpoint_url=endpoint)
+
+    def __call__(self, environ, start_response):
+        if environ["REQUEST_METHOD"] == "GET" and "HTTP_RANGE" in environ:
+            self.ranges.append(environ["HTTP_RANGE"])
+            answer = self.plan.pop(0) if self.plan else None
+            if status := answer() if callable(answer) else answer:
+                start_response(status, [("Content-Length", "0")])
+                return []
+        return self.moto(environ, start_response)
+
+    def put(self, body):
+        self.client.put_object(Bucket="bucket", Key="sets/data.bin", Body=body)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    settings = {"EC2_METADATA_DISABLED": "true", "ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy"}
+    for name, value in {**settings, "DEFAULT_REGION": "us-east-1"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setattr(sources, "_BLOCK_BYTES", 1000)
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    s3 = S3()
+    s3.client.create_bucket(Bucket="bucket")
+    s3.put(b"a" * 3000)
+    yield s3
+    s3.server.shutdown()
+
+
+def test_an_s3_transfer_continues_after_server_errors(s3):
+    s3.plan = [None, "500 Internal Server Error", "429 Too Many Requests"]
+    assert fetch("s3://bucket/sets/data.bin", storage_options=s3.options).read_bytes() == b"a" * 3000
+    assert not s3.plan and s3.ranges.count("bytes=0-999") == 1
+
+
+def test_an_s3_object_that_changes_meanwhile_is_not_spliced(s3):
+    s3.plan = [None, lambda: s3.put(b"b" * 3000)]
+    assert fetch("s3://bucket/sets/data.bin", storage_options=s3.options).read_bytes() == b"b" * 3000
+
+
+@pytest.mark.parametrize(
+    ("url", "plan", "message"),
+    [
+        ("sets/none", [], "FileNotFoundError"),
+        ("sets", [], "it is a folder"),
+        ("sets/data.bin", ["403 Forbidden"], "credentials"),
+    ],
+)
+def test_s3_refusals_are_not_retried(s3, cached_files, capsys, url, plan, message):
+    s3.plan = list(plan)
+    with pytest.raises(FetchError, match=f"s3://bucket/{url} could not be fetched.*{message}"):
+        fetch(f"s3://bucket/{url}", storage_options=s3.options)
+    assert "trying again" not in capsys.readouterr().err
+    assert cached_files() == []
+
+
+def test_a_path_is_copied_and_a_change_to_it_is_noticed(tmp_path):
+    source = tmp_path / "my data?.txt"
+    source.write_text("one")
+    assert fetch(source).read_text() == "one"
+    source.unlink()
+    assert fetch(str(source)).read_text() == "one"
+    source.write_text("three")
+    assert fetch(f"file://{source}").read_text() == "three"
+
+
+def test_any_back_end_has_a_read_timeout(tmp_path):
+    stuck, opened = threading.Event(), []
+    (tmp_path / "data").write_bytes(b"abc")
+
+    class Sticky(LocalFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return str(tmp_path / "data")
+
+        def _open(self, path, **options):
+            opened.append(path)
+            if len(opened) == 1:
+                stuck.wait()
+            return super()._open(path, **options)
+
+    fsspec.register_implementation("sticky", Sticky, clobber=True)
+    assert fetch("sticky://data", read_timeout=0.5).read_bytes() == b"abc"
+    assert len(opened) == 2
+    stuck.set()
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("htps://host/x", "fsspec knows no scheme 'htps'. Use http"),
+        ("oci://bucket/x", "ocifs.*Install the fsspec back end"),
+        ("/no/such/file", "FileNotFoundError.*Check the URL"),
+        ("http://", "could not be fetched"),
+    ],
+)
+def test_a_url_that_cannot_work_gets_its_cause_and_a_remedy(cached_files, url, message):
+    with pytest.raises(FetchError, match=message):
+        fetch(url)
+    assert cached_files() == []
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: fetch(""), "not empty"),
+        (lambda: fetch("/x", "abc"), "64 hexadecimal digits"),
+        (lambda: fetch("/x", retries=-1), "retries must be"),
+        (lambda: fetch("/x", read_timeout=0), "read_timeout must be above 0"),
+        (lambda: Artifact("/x", max_unpacked_size="1GB"), "max_unpacked_size must be"),
+        (lambda: Artifact("/x", sha="abc"), "'sha'"),
+        (lambda: ResilienceCallback(artifacts=["/x"]), "list of Artifact objects"),
+        (lambda: ResilienceCallback(artifacts=Artifact("/x")), "list of Artifact objects"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+def test_an_artifact_can_be_pickled_and_shows_no_secret():
+    artifact = pickle.loads(pickle.dumps(Artifact("https://me:pw@host/x.zip?sig=abc", required=False)))
+    assert repr(artifact) == "Artifact('https://***@host/x.zip?***', required=False)"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ftp://me:p@ss@host/x", "ftp://***@host/x"),
+        ("https://me:a/b@host/x", "https://***@host/x"),
+        ("url='https://host/x?opaque'", "url='https://host/x?***'"),
+        (
+            "Max retries exceeded with url: /x?sig=abc&d=e (Caused by",
+            "Max retries exceeded with url: /x?*** (Caused by",
+        ),
+        ("hf://org/repo@main/x and http://host:80/a@b", None),
+        ("Is rank 0 alive? x=1", None),
+    ],
+)
+def test_what_is_redacted(text, expected):
+    assert redact(text) == (expected or text)
+
+
+def test_other_libraries_errors_are_told_apart(web):
+    def error_of(call):
+        try:
+            try:
+                call()
+            except Exception as cause:
+                raise OSError("could not load the model") from cause
+        except OSError as error:
+            return error
+
+    web.plan = ["reset", "short", 503, 404, "reset", 502, 403]
+    by_requests = [error_of(lambda: requests.get(web.url).raise_for_status()) for _ in range(4)]
+    by_urllib = [error_of(lambda: urllib.request.urlopen(web.url)) for _ in range(3)]
+    assert [will_pass(error) for error in by_requests + by_urllib] == [True, True, True, False, True, True, False]
+    assert not will_pass(error_of(lambda: random.choice([])))
