@@ -1,11 +1,12 @@
 """Finds the tensors that change outside the optimizer's update, so that a bookmark can copy just those."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from lightning_resilience.checkpoint.plain import SMALL_TENSOR_BYTES, is_ordinary, reinterpret
+from lightning_resilience.plain import SMALL_TENSOR_BYTES, is_ordinary, reinterpret
 from lightning_resilience.watch.torch_private import write_counts
 
 MOST_RESTLESS_BYTES = 64 * 2**20
@@ -85,3 +86,30 @@ class Changes:
             for name, buffer in self._model.named_buffers()
             if is_ordinary(buffer) and buffer.nbytes > SMALL_TENSOR_BYTES and name not in self.changing_buffers
         ]
+
+
+class PendingGradients:
+    """With several optimizers, one may still be accumulating when another's step makes a bookmark."""
+
+    def __init__(self) -> None:
+        self._stepped: set[int] = set()
+        self._after_last_step: dict[int, object] = {}
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        self._stepped.add(id(optimizer))
+
+    def at_bookmark(self, optimizers: Sequence[Optimizer]) -> list[int]:
+        """The indices of the optimizers whose gradients have grown in batches since their last step."""
+        pending = []
+        for index, optimizer in enumerate(optimizers if len(optimizers) > 1 else ()):
+            gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+            signature = (
+                [gradient.data_ptr() for gradient in gradients if is_ordinary(gradient)],
+                write_counts(gradients),
+            )
+            if id(optimizer) in self._stepped:
+                self._after_last_step[index] = signature
+            elif gradients and signature != self._after_last_step.get(index):
+                pending.append(index)
+        self._stepped.clear()
+        return pending

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_resilience.checkpoint import plain, rng
+from lightning_resilience import plain
+from lightning_resilience.checkpoint import rng
 
 #: The points at which random numbers shape an epoch: the loader is built, the epoch's hooks run, the iterator is
 #: made, and the first batch is drawn (`RandomSampler` takes its seed only then).

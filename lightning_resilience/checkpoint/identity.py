@@ -6,15 +6,28 @@ import json
 import os
 import re
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lightning_resilience.checkpoint.call_site import CallSite
+
 _RUN_NAME = re.compile(r"\w[\w.=+-]{0,127}")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+_VOLATILE = re.compile(
+    r"tmp\w{8}"  # a temporary folder
+    r"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # a UUID
+    r"|(?<![\d.])(\d{10,}(\.\d+)?|\d{6}(\d\d)?(?=[-_T]\d{4})[-_T]\d{4,6}|20\d{6})(?![\de])"  # a time as one number
+    r"|\d+([-_:/ T]\d\d){2,}([.-]\d+)?"  # a time with separators
+    r"|(?<![0-9a-z.])(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8,}(?![0-9a-z])"  # a random id
+)
+
+_calls: Counter[str] = Counter()
 
 
 def check_run_name(name: object) -> None:
@@ -22,12 +35,38 @@ def check_run_name(name: object) -> None:
         raise ValueError(f"run_name names a folder: use up to 128 letters, digits and '_.=+-', not {name!r}.")
 
 
-def name_run(command: Sequence[str], call: str, model: nn.Module, settings: object) -> str:
-    """The script's name and a digest of everything that tells this Trainer call from another."""
+class Identity(NamedTuple):
+    #: Of the run's folder. It is the same when the same command is run again, even after an edit to the script.
+    name: str
+    #: The same in each attempt of one job, even where settings hold a timestamp or a random id.
+    pin: str
+    #: The same for calls from one place, whatever their settings.
+    site: str
+
+
+def identify(
+    command: Sequence[str], kind: str, site: CallSite, model: nn.Module, settings: object, run_name: str | None
+) -> Identity:
+    """Call it once for each Trainer call: calls that are alike in everything are told apart by their order."""
     shapes = {name: None if is_lazy(weight) else list(weight.shape) for name, weight in model.named_parameters()}
-    facts = [command, call, type(model).__qualname__, shapes, _stable(settings), os.environ.get("SLURM_ARRAY_TASK_ID")]
-    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:10]
-    return f"{re.sub(r'[^A-Za-z0-9_.]+', '_', Path(command[0]).name.removesuffix('.py'))[:64]}-{digest}"
+    facts = run_name or [command, type(model).__qualname__, shapes, settings, os.environ.get("SLURM_ARRAY_TASK_ID")]
+    which = [kind, site.loop_values, _count([kind, site.loop_values, facts])]
+    if run_name is None:
+        script = re.sub(r"[^A-Za-z0-9_.]+", "_", Path(command[0]).name.removesuffix(".py"))[:64]
+        name = f"{script}-{digest([facts, which])}"
+    else:
+        name = run_name if which == ["fit", [], 1] else f"{run_name}.{digest(which)}"
+    steady = [kind, site, _VOLATILE.sub("*", json.dumps(_stable(facts), sort_keys=True))]
+    return Identity(name, digest([steady, _count(steady)]), digest([kind, site]))
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(_stable(facts), sort_keys=True).encode()).hexdigest()[:10]
+
+
+def _count(facts: object) -> int:
+    _calls[key := digest(facts)] += 1
+    return _calls[key]
 
 
 def _stable(value: object) -> object:

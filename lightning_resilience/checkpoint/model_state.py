@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.wrappers.abstract import WrapperMetric
 
-from lightning_resilience.checkpoint.plain import SMALL_TENSOR_BYTES, Packed, is_ordinary, pack, unpack
+from lightning_resilience.plain import SMALL_TENSOR_BYTES, Packed, is_ordinary, pack, unpack
 
 #: The most that one step copies.
 CAP_BYTES = 4 * 2**20
@@ -57,6 +58,11 @@ class ModelState:
             for attribute in module._buffers
         }
         self._metrics = {name: module for name, module in modules.items() if isinstance(module, Metric)}
+        # Some metrics count in plain attributes, as `RunningMean` does.
+        self._counters = {
+            name: [key for key, value in vars(metric).items() if type(value) is int]
+            for name, metric in self._metrics.items()
+        }
 
     def capture(self, changing: Collection[str]) -> dict[str, Any]:
         """Copy the small buffers, the large ones in `changing`, and the metrics, as far as the cap allows."""
@@ -73,9 +79,10 @@ class ModelState:
                 else:
                     left_out.append(name)
         for name, metric in self._metrics.items():
-            if metric.update_count:
+            if metric.update_count or isinstance(metric, WrapperMetric):  # a wrapper does not count its updates
                 states, size = self._capture_metric(name, metric, room)
-                metrics[name] = (metric.update_count, states) if states is not None else None
+                counters = {key: value for key in self._counters[name] if type(value := getattr(metric, key)) is int}
+                metrics[name] = (counters, states) if states is not None else None
                 if size <= room:
                     room -= size
                 else:
@@ -115,11 +122,12 @@ class ModelState:
                 _restore_metric(metric, saved)
 
 
-def _restore_metric(metric: Metric, saved: tuple[int, dict[str, Any]] | None) -> None:
+def _restore_metric(metric: Metric, saved: tuple[dict[str, int], dict[str, Any]] | None) -> None:
     Metric.reset(metric)  # not a wrapper's own, which would reset its children too
     if saved is None:
         return
-    metric._update_count, states = saved
+    counters, states = saved
+    vars(metric).update(counters)
     for key, state in states.items():
         if isinstance(state, list):
             device = "cpu" if metric.compute_on_cpu else metric.device

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_resilience.checkpoint import plain
+from lightning_resilience import plain
 from lightning_resilience.checkpoint.bookmarks import Bookmarks, Holding
 from lightning_resilience.checkpoint.plan import Offer, Plan, choose
 from lightning_resilience.checkpoint.run_folder import RunFolder

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_resilience.checkpoint.plain import pack, unpack
+from lightning_resilience.plain import pack, unpack
 
 
 def capture(device: torch.device, generators: Sequence[torch.Generator]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_resilience.checkpoint import plain
+from lightning_resilience import plain
 from lightning_resilience.checkpoint.bookmarks import Moment
 
 KEY = "lightning_resilience"

@@ -16,7 +16,7 @@ _FRAMEWORK = re.compile(
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(pudb|ipdb|_pydevd_bundle)/")
-_OUR_WAITS = ("barrier", "run_on_rank_zero", "rank_zero_first")
+_OUR_WAITS = {name: name for name in ("barrier", "run_on_rank_zero", "rank_zero_first")} | {"on_finish": "teardown"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -52,7 +52,7 @@ def format_stack(frames: Sequence[Frame]) -> str:
     )
 
 
-def _is_framework(file: str) -> bool:
+def is_framework(file: str) -> bool:
     installed = _INSTALLED.search(file)
     if file.startswith("<") or (file.startswith(_STANDARD_LIBRARY) and not installed):
         return True
@@ -65,7 +65,7 @@ def users_frame(frames: Sequence[Frame]) -> Frame | None:
     """The innermost line that the user wrote, among those that the Trainer called if there are any."""
     trainer_at = max((i for i, frame in enumerate(frames) if frame.file.endswith("trainer/trainer.py")), default=0)
     for part in (frames[trainer_at:], frames):
-        foreign = [frame for frame in part if not _is_framework(frame.file)]
+        foreign = [frame for frame in part if not is_framework(frame.file)]
         own = [frame for frame in foreign if not _INSTALLED.search(frame.file)]
         if foreign:  # the user's code may itself be an installed package
             return (own or foreign)[-1]
@@ -86,7 +86,7 @@ def collective_in(frames: Sequence[Frame]) -> str | None:
     for depth, frame in enumerate(frames[::-1]):
         if frame.function == "wait_for_other_ranks" and frame.file.endswith("sync/waiting.py"):
             callers = [caller.function for caller in frames[: -depth - 1] if "/lightning_resilience/" in caller.file]
-            return next((name for name in reversed(callers) if name in _OUR_WAITS), "fetch")
+            return next((_OUR_WAITS[name] for name in reversed(callers) if name in _OUR_WAITS), "a download")
     file, _, function, _ = frames[-1]
     if function == "_engine_run_backward":
         return "backward (all_reduce)"
@@ -106,5 +106,5 @@ def waits_for_loader(frames: Sequence[Frame]) -> bool:
 def loads_a_batch(frames: Sequence[Frame]) -> bool:
     """Whether a DataLoader worker is busy, as opposed to waiting for its next indices."""
     return any(frame.file.endswith("data/_utils/fetch.py") for frame in frames) or (
-        bool(frames) and not _is_framework(frames[-1].file)
+        bool(frames) and not is_framework(frames[-1].file)
     )

@@ -99,25 +99,37 @@ class Aftermath:
         script = self._script
         return script is not None and dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN")
 
+    def _ended_well(self) -> bool:
+        return self._ran_to_its_end() or script_ended_well() is True
+
     def _unhandled(self) -> bool:
-        """`sys.exit` leaves no trace of its cause, so it counts as dying of the exception."""
+        """Outside our agent `sys.exit` leaves no trace of its status or cause, so it counts as dying of the error."""
         final = getattr(sys, "last_value", None)
-        return self._exception is not None and not self._ran_to_its_end() and (final is None or self.led_to(final))
+        return self._exception is not None and not self._ended_well() and (final is None or self.led_to(final))
 
     def _at_exit(self) -> None:
-        departure, node = self._departure, self._departure.board.node
+        departure, board = self._departure, self._departure.board
         handled = not self._unhandled()
-        if handled:  # a rank that has not raised yet either will, or gets stuck and says so
+        if handled:  # another rank may yet die of the error, or get stuck for want of this one
+            board.put(f"script-ended.{board.rank}", b"1")
             for _ in polls(LONG_GRACE + SHORT_GRACE):
-                if departure.is_declared() or not any(map(departure.board.can_hear, node.processes)):
+                ended = board.collect("script-ended", range(board.world_size))
+                ended |= {rank: b"" for rank, process in board.node.processes.items() if process.state() == "exited"}
+                if departure.is_declared() or len(ended) == board.world_size or (board.store and board.store.lost):
                     break
         with self._deciding:
             if handled and not departure.is_declared():
-                return self.dismiss(withdraw=self._ran_to_its_end())
+                return self.dismiss(withdraw=self._ended_well())
             self._condemn()
         departure.see_others_out()
-        if self._ran_to_its_end():  # this rank swallowed the error, but the job has failed
+        if self._ended_well() or self._exception is None:  # this rank has no error to die of, but the job has failed
             exit_now(departure.ending.incident.exit_status)
+
+
+def script_ended_well() -> bool | None:
+    """In an exit handler. None if Python does not tell: at the script's end, or after `sys.exit` outside our agent."""
+    final = getattr(sys, "last_value", None)
+    return None if final is None else isinstance(final, SystemExit) and not final.code
 
 
 def _script_frame() -> FrameType | None:

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent
 from torch.distributed.elastic.events import Event, EventSource
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.console import say
-from lightning_resilience.launch import fork_server
+from lightning_resilience.launch import fork_server, seeds
 from lightning_resilience.launch.attempt import Attempt
 from lightning_resilience.launch.ending import SHORT_GRACE, Ending
 from lightning_resilience.launch.fork_server import ForkServer
@@ -52,6 +54,10 @@ def main(settings: dict[str, Any]) -> None:
         agent.run()
     finally:
         role.close()
+        for child in job.children:  # the exit handlers that would have ended them went with the first pass
+            with suppress(ChildProcessError):  # only while it is still our own child
+                if os.waitpid(child, os.WNOHANG) == (0, 0):
+                    os.kill(child, signal.SIGTERM)
     os._exit(agent.exit_status)  # unloading torch would take another second
 
 
@@ -62,8 +68,8 @@ class Agent(SimpleElasticAgent):
         super().__init__(spec)
         self.exit_status = 1
         self._job, self._server, self._scratch, self._store_port = job, server, scratch, store_port
-        self._policy = RestartPolicy(job.max_restarts)
-        self._seeds = [secrets.randbits(32) for _ in range(job.ranks)]
+        self._policy = RestartPolicy(job.max_restarts, _is_finished)
+        self._seeds = seeds.recall(job.seeds_file, job.ranks)
         self._attempts = 0
         self._attempt: Attempt
         self._signals: deque[int] = deque()
@@ -95,6 +101,8 @@ class Agent(SimpleElasticAgent):
             return RunResult(WorkerState.HEALTHY)
         if attempt.ending is None:
             return self._finish(self._status_without_incident(attempt))
+        seeds.keep(self._job.seeds_file, self._seeds)
+        self._terminated = self._terminated or attempt.link.was_asked_to_stop()
         self._server.end_all()  # first, so that nothing is printed after the verdict
         if self._should_restart(attempt.ending):
             self._remaining_restarts = 1
@@ -152,6 +160,8 @@ class Agent(SimpleElasticAgent):
     def _finish(self, status: int) -> RunResult:
         if status:
             self._server.end_all()
+        else:
+            seeds.forget(self._job.seeds_file)
         self.exit_status, self._remaining_restarts = status, 0
         return RunResult(WorkerState.FAILED if status else WorkerState.SUCCEEDED)
 
@@ -167,6 +177,12 @@ class Agent(SimpleElasticAgent):
 
     def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
         return Event(state, source)  # the full event asks DNS for this host's name, several times per restart
+
+
+def _is_finished(run: str) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(run and RunFolder(Path(run)).record()["finished"])
+    return False
 
 
 def _free_port() -> int:

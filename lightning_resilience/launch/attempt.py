@@ -104,4 +104,4 @@ class Attempt:
         say(*incident.headline(), saved)
         if path:
             record(RunFolder(path), incident)
-        return Ending(incident, call, outcome.step, saved, grace=0.0)
+        return Ending(incident, call, str(path or ""), outcome.step, saved, grace=0.0)

@@ -1,6 +1,5 @@
 """Ends this rank's process after an incident, within a bound and with the verdict last on the console."""
 
-import atexit
 import os
 import sys
 import threading
@@ -8,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.launch.ending import SHORT_GRACE, Ending
 from lightning_resilience.launch.supervisor import Supervisor
 from lightning_resilience.watch.board import Board, polls
@@ -29,18 +27,6 @@ def exit_now(status: int) -> NoReturn:
         flusher.start()
         flusher.join(1)
     os._exit(status)
-
-
-def remove_checkpoints_at_exit(folder: RunFolder) -> None:
-    """Until the script has ended well, a restart must be able to skip the training that it has finished."""
-
-    def remove() -> None:
-        final = getattr(sys, "last_value", None)
-        ended_well = final is None or (isinstance(final, SystemExit) and not final.code)
-        if ended_well and not Departure.declared_here:
-            folder.remove_checkpoints()
-
-    atexit.register(remove)
 
 
 class Departure:

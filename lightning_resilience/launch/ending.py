@@ -13,6 +13,7 @@ SHORT_GRACE, LONG_GRACE = 5.0, 30.0
 class Ending(NamedTuple):
     incident: Incident
     call: int
+    run_folder: str
     saved_step: int | None
     #: The sentence on what was saved.
     saved: str
@@ -22,7 +23,7 @@ class Ending(NamedTuple):
 
     @property
     def failure(self) -> Failure:
-        return Failure(self.incident, (self.call, self.saved_step or 0))
+        return Failure(self.incident, self.call, self.run_folder, self.saved_step or 0)
 
     def last_words(self, decision: str) -> list[str]:
         return self.incident.last_words(f"{self.saved} {decision}".strip())

@@ -1,5 +1,6 @@
 """Replaces the process that called `fit` with the agent, which then runs the script on every rank."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -26,6 +27,9 @@ class Job(NamedTuple):
     max_restarts: int
     #: What the agent imports once, so that no restart has to.
     preload: list[str]
+    seeds_file: str | None
+    #: The processes that the script has started so far.
+    children: list[int]
 
 
 def obstacle() -> str | None:
@@ -41,12 +45,16 @@ def obstacle() -> str | None:
     return None
 
 
-def hand_over(ranks: int, max_restarts: int, preload: list[str]) -> NoReturn:
+def hand_over(ranks: int, max_restarts: int, preload: list[str], seeds_file: str | None) -> NoReturn:
     """`exec` keeps the pid, the terminal and the environment, and frees the model and the data."""
     program = invocation.main_program()
     assert program is not None
     arguments, directory, import_path = invocation.AT_IMPORT
-    job = Job(*program, arguments, [str(entry) for entry in import_path], ranks, max_restarts, preload)
+    started = [found for found in gc.get_objects() if issubclass(type(found), subprocess.Popen)]
+    children = [child.pid for child in started if getattr(child, "pid", None) and child.poll() is None]
+    job = Job(
+        *program, arguments, [str(entry) for entry in import_path], ranks, max_restarts, preload, seeds_file, children
+    )
     head_start.discard()
     for child in multiprocessing.active_children():  # loader workers and pools hold copies of the data
         child.terminate()

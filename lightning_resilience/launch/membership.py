@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.distributed import PrefixStore
 
+from lightning_resilience.checkpoint.identity import Identity
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.console import say
 from lightning_resilience.diagnosis.verdict import missing_at_startup
 from lightning_resilience.launch import aftermath, supervisor
-from lightning_resilience.launch.departure import exit_now, remove_checkpoints_at_exit
+from lightning_resilience.launch.departure import Departure, exit_now
 from lightning_resilience.launch.ending import Ending
 from lightning_resilience.launch.supervisor import Supervisor
 from lightning_resilience.patches import Patches
@@ -51,6 +53,12 @@ class Place(NamedTuple):
     address: tuple[str, int] | None
 
 
+class RunChoice(NamedTuple):
+    #: None for a call that has no run of its own.
+    identity: Identity | None
+    open_folder: Callable[[], RunFolder]
+
+
 def introduce_rank_zero() -> None:
     """Lightning's launcher passes our environment on, so its children can tell when we die before they arrive."""
     if "LOCAL_RANK" not in os.environ and "RANK" not in os.environ:
@@ -73,20 +81,35 @@ class Membership:
     restarted: bool
 
     def retire_folder(self, *, fitting: bool) -> None:
-        """After a healthy call: the same command is to start anew, and the recovery checkpoints can go."""
+        """On each rank after a healthy call: the same command is to start anew, and the checkpoints can go."""
+        keeps_for_restart = fitting and self.supervisor.store_address is not None
+        if keeps_for_restart:
+            atexit.register(self._remove_checkpoints_once_all_end_well)
+        if self.board.rank != 0:
+            return
         try:
             if fitting or not self.folder.newest():
                 self.folder.mark_finished()
-            if fitting and self.supervisor.store_address:
-                remove_checkpoints_at_exit(self.folder)
-            elif fitting:
+            if fitting and not keeps_for_restart:
                 self.folder.remove_checkpoints()
         except OSError as error:
             say(f"the run could not be marked as finished, so the same command may resume it: {error}")
 
+    def _remove_checkpoints_once_all_end_well(self) -> None:
+        """Until then, a restart must be able to skip the training that is finished."""
+        if aftermath.script_ended_well() is False or Departure.declared_here or not self.supervisor.store_address:
+            return
+        store = StoreLink(partial(connect, *self.supervisor.store_address))
+        key = self.board.store_key("ended-well")
+        store.add(key, 1)
+        if store.get([key]) == [str(self.board.world_size).encode()]:
+            with suppress(OSError):
+                self.folder.remove_checkpoints()
+        store.close()
+
 
 def join(
-    place: Place, open_folder: Callable[[], RunFolder], startup: Deadline, patches: Patches, lasting: Patches
+    place: Place, choose_run: Callable[[], RunChoice], startup: Deadline, patches: Patches, lasting: Patches
 ) -> Membership:
     """Return once all ranks are here. `patches` end with the call; `lasting` when the job can't fail of it any more."""
     rank, world_size, address = place
@@ -103,7 +126,7 @@ def join(
     folder, known = None, _known_peers(overseer)
     try:
         if rank == 0:
-            folder, notice = _decide(store, overseer, call, open_folder, startup.limit)
+            folder, notice = _decide(store, overseer, choose_run, startup.limit)
             if folder:
                 patches.on_undo(folder.close)
             roll = (
@@ -113,8 +136,8 @@ def join(
             assert store is not None
             roll = answer_roll(store, rank, startup.limit, known, "start-up")
     except RanksMissing as missing:
-        _fail_startup(missing, startup, overseer, call, lambda: folder or open_folder())
-    _obey(roll, rank)
+        _fail_startup(missing, startup, overseer, call, lambda: folder or choose_run().open_folder())
+    _obey(roll, rank, overseer)
     if world_size > 1:
         _peers.update(roll.processes)
     if whole_job or not _peers:
@@ -187,23 +210,16 @@ def _known_peers(overseer: Supervisor) -> dict[int, ProcessId]:
 
 
 def _decide(
-    store: StoreLink | None, overseer: Supervisor, call: int, open_folder: Callable[[], RunFolder], seconds: float
+    store: StoreLink | None, overseer: Supervisor, choose_run: Callable[[], RunChoice], seconds: float
 ) -> tuple[RunFolder | None, dict[str, Any]]:
     """Rank 0 picks the run's folder and its checkpoint. Bad input goes into the notice, so that all ranks raise."""
-    pinned = None
-    if store and overseer.store_address:
-        for _ in polls(seconds):
-            if (found := store.get([f"run-folder/{call}"])) is not None or store.lost:
-                pinned = found and found[0]
-                break
-        if last_words := overseer.refusal(store):
-            return None, {"refusal": last_words}
+    pins = store if overseer.store_address else None
     try:
-        if pinned:  # the script may have put a timestamp in the folder's name
-            folder = RunFolder(Path(os.fsdecode(pinned)))
-            folder.acquire()
-        else:
-            folder = open_folder()
+        identity, open_folder = choose_run()
+        pinned = _pinned_folder(pins, identity, seconds) if pins and identity else None
+        if pins and (last_words := overseer.refusal(pins)):
+            return None, {"refusal": last_words}
+        folder = pinned or open_folder()
         newest = folder.newest()
         notice = {
             "folder": str(folder.path),
@@ -212,18 +228,39 @@ def _decide(
         }
     except (OSError, ValueError) as error:
         return None, {"error": ["OSError" if isinstance(error, OSError) else "ValueError", str(error)]}
-    if store and overseer.store_address:
-        store.put(f"run-folder/{call}", os.fsencode(folder.path))
+    if pins and identity:
+        pins.put(f"run-folder/{identity.pin}", os.fsencode(folder.path))
+        pins.put(f"call-site/{identity.site}", str(os.getpid()).encode())
     overseer.note_run_folder(folder.path)
-    return folder, notice | {"restarted": bool(pinned)}
+    return folder, notice | {"restarted": pinned is not None}
 
 
-def _obey(roll: Roll, rank: int) -> None:
+def _pinned_folder(pins: StoreLink, identity: Identity, seconds: float) -> RunFolder | None:
+    """The folder that an earlier attempt gave this call. The script may have put a timestamp in its path."""
+    for _ in polls(seconds):
+        if found := pins.get([f"run-folder/{identity.pin}", f"call-site/{identity.site}"]):
+            path, last_caller = found
+            if path:
+                folder = RunFolder(Path(os.fsdecode(path)))
+                folder.acquire()
+                return folder
+            if last_caller and int(last_caller) != os.getpid():
+                say(
+                    "this call's model or hyperparameters differ from before the restart, so it is another run. "
+                    "If it is meant to be the same, give it ResilienceCallback(run_name=...)."
+                )
+        if found or pins.lost:
+            break
+    return None
+
+
+def _obey(roll: Roll, rank: int, overseer: Supervisor) -> None:
     if error := roll.notice.get("error"):
         raise _BAD_INPUT[error[0]](error[1])
     if last_words := roll.notice.get("refusal"):
         if rank == 0:
             say(*last_words)
+        overseer.leave_last_words(last_words)
         exit_now(1)
 
 
@@ -235,5 +272,5 @@ def _fail_startup(
         say(incident.summary)
         folder = open_folder()
         folder.add_incident(incident)
-        overseer.report(Ending(incident, call, folder.newest_step(), "", grace=0.0))
+        overseer.report(Ending(incident, call, str(folder.path), folder.newest_step(), "", grace=0.0))
     raise RuntimeError(f"This Trainer call needs every rank, but {missing}.") from None

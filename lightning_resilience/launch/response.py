@@ -1,6 +1,7 @@
 """What a rank does about an alarm: verdict, save, and then its own end."""
 
 import atexit
+import math
 import signal
 import socket
 import threading
@@ -23,6 +24,7 @@ from lightning_resilience.launch.ending import LONG_GRACE, SHORT_GRACE, Ending
 from lightning_resilience.launch.membership import Membership
 from lightning_resilience.launch.signals import StopSignals
 from lightning_resilience.patches import Patches
+from lightning_resilience.sync.waiting import wait_for_other_ranks
 from lightning_resilience.watch.board import polls
 from lightning_resilience.watch.inquiry import TIME_TO_RAISE, Finding, inquire
 from lightning_resilience.watch.phases import Phases
@@ -98,9 +100,21 @@ class Response:
     def on_finish(self) -> None:
         """Called at the end of a healthy call. Waits for the outcome of an alarm that came just before."""
         self._finishing = True
+        board = self._board
+        if board.rank == 0:  # it retires the run, and its exit status may be the job's
+            wait_for_other_ranks(lambda _: self.watchdog.alarmed or self._others_have_left() or None, math.inf)
         self.watchdog.quiesce()
+        if not self.watchdog.alarmed and board.store:
+            board.put(f"left.{board.rank}", b"1")
         if self.watchdog.alarmed:
             self._await_departure()
+
+    def _others_have_left(self) -> bool:
+        board, node = self._board, self._board.node
+        if not all(node.finished(rank) for rank in node.processes if rank != board.rank):
+            return False
+        remote = [rank for rank in range(board.world_size) if rank not in node.processes]
+        return len(board.collect("left", remote)) == len(remote)
 
     def _await_departure(self) -> None:
         while not self._may_go.is_set():
@@ -136,6 +150,9 @@ class Response:
 
     def _on_tick(self, signals: bytes) -> None:
         self.signals.notice(signals)
+        if signal.SIGTERM in signals and self._stop is None:
+            with suppress(OSError):
+                self._membership.supervisor.note_request_to_stop()
         if self._membership.supervisor.is_gone():
             self.signals.received = self.signals.received or signal.SIGHUP
         if self.signals.received:
@@ -206,7 +223,9 @@ class Response:
             if announces:
                 say(saved)
         grace = LONG_GRACE if finding.unanimous or incident.kind == "preempted" else SHORT_GRACE
-        ending = Ending(incident, membership.call, outcome.step, saved, not finding.unanimous, grace)
+        ending = Ending(
+            incident, membership.call, str(membership.folder.path), outcome.step, saved, not finding.unanimous, grace
+        )
         return finding, Departure(board, membership.store, membership.supervisor, ending, finding.responsive)
 
     def _time_to_catch_up(self, incident: Incident) -> float:

@@ -1,5 +1,6 @@
 """Decides whether a failed job is restarted."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_resilience.diagnosis.incident import Incident
@@ -7,23 +8,29 @@ from lightning_resilience.diagnosis.incident import Incident
 
 class Failure(NamedTuple):
     incident: Incident
-    #: Which Trainer call of the script it was, and the step that a restart would resume from.
-    progress: tuple[int, int]
+    #: How many Trainer calls the attempt had made before this one.
+    call: int
+    run: str
+    #: The step that a restart would resume from.
+    step: int
 
     def hopeless_after(self, earlier: "Failure | None") -> str | None:
         """Why no number of restarts would help, if none would."""
         if not self.incident.restart_may_help:
             return "Giving up: a restart would meet the same error."
-        if earlier is not None and self.progress <= earlier.progress and self.incident.repeats(earlier.incident):
+        if earlier is None or self.run != earlier.run or self.step > earlier.step or self.call > earlier.call:
+            return None
+        if self.incident.repeats(earlier.incident):
             return "Giving up: the same error came twice at the same place, with no finished step between."
         return None
 
 
 class RestartPolicy:
-    def __init__(self, max_restarts: int) -> None:
-        self._max_restarts = max_restarts
+    def __init__(self, max_restarts: int, is_finished: Callable[[str], bool]) -> None:
+        self._max_restarts, self._is_finished = max_restarts, is_finished
         self._restarts = 0
-        self._furthest = (-1, -1)
+        self._furthest_call = -1
+        self._furthest_steps: dict[str, int] = {}
         self._last: Failure | None = None
 
     def decide(self, failure: Failure) -> tuple[bool, str]:
@@ -31,10 +38,19 @@ class RestartPolicy:
         earlier, self._last = self._last, failure
         if reason := failure.hopeless_after(earlier):
             return False, reason
-        if failure.progress > self._furthest:
-            self._furthest, self._restarts = failure.progress, 0
+        if self._made_progress(failure, earlier):
+            self._restarts = 0
+        self._furthest_call = max(self._furthest_call, failure.call)
+        self._furthest_steps[failure.run] = max(self._furthest_steps.get(failure.run, 0), failure.step)
         if self._restarts >= self._max_restarts:
             restarts = "1 restart" if self._restarts == 1 else f"{self._restarts} restarts"
             return False, f"Giving up after {restarts} that made no progress."
         self._restarts += 1
         return True, f"Restarting ({self._restarts} of {self._max_restarts})."
+
+    def _made_progress(self, failure: Failure, earlier: Failure | None) -> bool:
+        if earlier is None or failure.call > self._furthest_call:
+            return True
+        if failure.run in self._furthest_steps:
+            return failure.step > self._furthest_steps[failure.run]
+        return self._is_finished(earlier.run)  # a script that skips what it has done, or one that starts anew each time

@@ -34,6 +34,7 @@ class StopSignals:
         self._previous: dict[int, Any] = {}
         self._to_raise: BaseException | None = None
         self._process = os.getpid()
+        self._in_users_handler = False
 
     def install(self, wakeup_descriptor: int, patches: Patches) -> None:
         global _active
@@ -46,6 +47,14 @@ class StopSignals:
         self._previous_wakeup = signal.set_wakeup_fd(wakeup_descriptor, warn_on_full_buffer=False)
         self.reassert()
         patches.on_undo(self._uninstall)
+
+    def adopt(self) -> None:
+        """A handler that the user has set since, in `setup` say, takes the place of the earlier one."""
+        for number in list(self._previous):
+            if (handler := signal.getsignal(number)) != self._handle:
+                self._previous[number] = handler
+                if number == signal.SIGINT:
+                    del self._previous[number]
 
     def reassert(self) -> list[int]:
         """Set our handlers, and return for which signals."""
@@ -76,8 +85,13 @@ class StopSignals:
         # A signal to the process group kills DataLoader workers too. torch's handler for that would raise anywhere,
         # also in the middle of an update.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if number == signal.SIGTERM and callable(users_handler := self._previous[number]):
-            users_handler(number, frame)
+        users_handler = self._previous.get(number)
+        if number == signal.SIGTERM and callable(users_handler) and not self._in_users_handler:
+            self._in_users_handler = True  # it may call the handler that it replaced, which is this one
+            try:
+                users_handler(number, frame)
+            finally:
+                self._in_users_handler = False
 
     def _uninstall(self) -> None:
         global _active

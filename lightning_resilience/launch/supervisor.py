@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,12 +41,18 @@ class Supervisor:
     def note_run_folder(self, path: Path) -> None:
         pass
 
+    def note_request_to_stop(self) -> None:
+        pass
+
     def refusal(self, store: StoreLink) -> list[str] | None:
         """The last words of an earlier attempt, if another one would be pointless."""
         return None
 
     def report(self, ending: Ending) -> None:
         """Called on every rank that ends because of an incident."""
+
+    def leave_last_words(self, lines: list[str]) -> None:
+        """For a supervisor that prints after the ranks do."""
 
     def say_last_words(self, ending: Ending, store: StoreLink | None) -> None:
         """Called on one rank, once the others have exited."""
@@ -73,11 +80,15 @@ class Torchrun(Supervisor):
         return json.loads(found[0]) if found and found[0] else None
 
     def report(self, ending: Ending) -> None:
+        if ending.incident.kind != "preempted":
+            self.leave_last_words(ending.last_words(""))
+
+    def leave_last_words(self, lines: list[str]) -> None:
         """torchrun has the console's last lines, and fills them from this file."""
-        if (path := os.environ.get("TORCHELASTIC_ERROR_FILE")) and ending.incident.kind != "preempted":
-            details = {"py_callstack": "\n".join(ending.last_words("")), "timestamp": str(int(ending.incident.time))}
+        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+            details = {"py_callstack": "\n".join(lines), "timestamp": str(int(time.time()) - 1)}
             with suppress(OSError), write_whole(Path(path), durable=False) as file:
-                file.write(json.dumps({"message": {"message": ending.incident.summary, "extraInfo": details}}).encode())
+                file.write(json.dumps({"message": {"message": lines[-1], "extraInfo": details}}).encode())
 
     def say_last_words(self, ending: Ending, store: StoreLink | None) -> None:
         if not self.restarts or ending.incident.kind == "preempted":
@@ -128,6 +139,13 @@ class AgentLink(Supervisor):
 
     def note_run_folder(self, path: Path) -> None:
         self._write("run-folder", os.fsencode(path))
+
+    def note_request_to_stop(self) -> None:
+        """A rank got SIGTERM. If that was during another incident, the verdict does not say so."""
+        self._write("asked-to-stop", b"")
+
+    def was_asked_to_stop(self) -> bool:
+        return self._read("asked-to-stop") is not None
 
     def run_folder(self) -> Path | None:
         path = self._read("run-folder")

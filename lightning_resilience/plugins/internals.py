@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_resilience.checkpoint import plain
+from lightning_resilience import plain
 from lightning_resilience.patches import Patches
 
 
@@ -72,7 +72,9 @@ def trainer_behind(log: Any) -> Trainer | None:
     return module._trainer if isinstance(module, LightningModule) else None
 
 
-def take_over_signals(trainer: Trainer, reassert: Callable[[], list[int]], patches: Patches) -> None:
+def take_over_signals(
+    trainer: Trainer, adopt: Callable[[], None], reassert: Callable[[], list[int]], patches: Patches
+) -> None:
     """Lightning's SIGTERM handler runs a collective, and it broadcasts a flag before every batch."""
     connector = trainer._signal_connector
 
@@ -81,6 +83,7 @@ def take_over_signals(trainer: Trainer, reassert: Callable[[], list[int]], patch
         for number in reassert():
             connector._original_handlers.pop(number, None)
 
+    patches.before(connector, "register_signal_handlers", adopt)
     patches.after(connector, "register_signal_handlers", after_registration)
     patches.around(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda original: None)
 
@@ -115,6 +118,16 @@ def requested_checkpoint() -> str | None:
 
 def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def restore_everything(trainer: Trainer, path: str) -> dict[str, Any]:
+    """Load a checkpoint into a Trainer that is already set up."""
+    connector = trainer._checkpoint_connector
+    connector._restore_modules_and_callbacks(path, False)
+    checkpoint = connector._loaded_checkpoint
+    connector.restore_training_state()
+    connector.resume_end()
+    return checkpoint
 
 
 def reload_weights(trainer: Trainer, path: str) -> None:
@@ -160,9 +173,9 @@ def profile_fetches(trainer: Trainer) -> None:
     fetcher._start_profiler, fetcher._stop_profiler = epoch_loop._on_before_fetch, epoch_loop._on_after_fetch
 
 
-def count_skipped_batches(trainer: Trainer, batches: int) -> None:
-    train_iterators(trainer)._idx += batches
-    train_fetcher(trainer).fetched += batches
+def count_skipped_batch(trainer: Trainer) -> None:
+    train_iterators(trainer)._idx += 1
+    train_fetcher(trainer).fetched += 1
 
 
 def is_accumulating(trainer: Trainer) -> bool:

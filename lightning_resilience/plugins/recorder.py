@@ -6,10 +6,9 @@ from typing import Any
 
 import psutil
 import torch
-from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_resilience.checkpoint import plain
+from lightning_resilience import plain
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Moment, serial_of
 from lightning_resilience.checkpoint.data_position import Milestone
 from lightning_resilience.checkpoint.model_state import CAP_BYTES
@@ -25,8 +24,10 @@ SMALL_STATE_BYTES = 256 * 2**20
 
 
 class Recorder:
-    def __init__(self, trainer: Trainer, phases: Phases, bookmarks: Bookmarks, slots: Slots, patches: Patches) -> None:
-        self.state = TrainerState(trainer)
+    def __init__(
+        self, state: TrainerState, phases: Phases, bookmarks: Bookmarks, slots: Slots, patches: Patches
+    ) -> None:
+        self.state, trainer = state, state.trainer
         self._trainer, self._phases, self._bookmarks, self._slots = trainer, phases, bookmarks, slots
         self._updating = False
         self._paused = self._new_epoch = True
@@ -48,6 +49,9 @@ class Recorder:
         for optimizer in trainer.optimizers:
             if isinstance(optimizer, Optimizer) and not trainer.lightning_module.automatic_optimization:
                 patches.on_undo(optimizer.register_step_pre_hook(self._before_bare_step).remove)
+                patches.on_undo(
+                    optimizer.register_step_post_hook(lambda stepped, *_: state.gradients.note_step(stepped)).remove
+                )
         patches.on_undo(self._stop_recording_order)
 
     def on_before_backward(self) -> None:

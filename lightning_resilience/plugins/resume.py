@@ -1,5 +1,7 @@
 """Puts a Trainer back exactly where a bookmark was taken, and runs the fit loop on from there."""
 
+import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -7,8 +9,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 
-from lightning_resilience.checkpoint import plain, rng
+from lightning_resilience import plain
+from lightning_resilience.checkpoint import rng
 from lightning_resilience.checkpoint.changes import fingerprints
 from lightning_resilience.checkpoint.saved_state import SavedState
 from lightning_resilience.console import say
@@ -18,24 +22,51 @@ from lightning_resilience.plugins.recorder import Recorder
 from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.phases import Phases
 
+_FINDERS = (BatchSizeFinder, LearningRateFinder)
+# Ranks that were not stopped yet may write for a moment after our save.
+_WRITES_AFTER_SAVE = 5.0
+
 
 class Resume:
     def __init__(self, trainer: Trainer, path: Path, phases: Phases, patches: Patches, *, restarted: bool) -> None:
         self._trainer, self._path, self._phases, self._restarted = trainer, path, phases, restarted
         self._saved: SavedState
         self._differences: list[str] = []
-        patches.around(*internals.load_checkpoint(trainer), self._load)
+        self._patches = patches
+        # A finder trains at the start of `fit` and then restores a checkpoint of its own, so ours must come after it.
+        self._loads_late = any(isinstance(callback, _FINDERS) for callback in internals.callbacks(trainer))
+        if not self._loads_late:
+            patches.around(*internals.load_checkpoint(trainer), self._load_in_place_of_users)
 
-    def _load(self, original: Callable[..., None], /, *users_choice: Any) -> None:
+    def _load_in_place_of_users(self, original: Callable[..., None], /, *users_choice: Any) -> None:
         """Our checkpoint is later than any `ckpt_path` of the same run."""
-        try:
+        with self._loading():
             original(str(self._path), False)  # the run wrote it, so it may hold whatever the hyperparameters do
+        self._read(internals.loaded_checkpoint(self._trainer))
+
+    def finish_loading(self) -> None:
+        if self._loads_late:
+            with self._loading():
+                checkpoint = internals.restore_everything(self._trainer, str(self._path))
+            self._read(checkpoint)
+        if self._trainer.global_step != self._step:
+            raise RuntimeError(
+                f"{self._path} is of step {self._step}, but a hook has since put the Trainer at step "
+                f"{self._trainer.global_step}. Start afresh with ResilienceCallback(resume=False)."
+            )
+
+    def _read(self, checkpoint: dict[str, Any]) -> None:
+        self._saved, self._step = SavedState.read(checkpoint, self._path), checkpoint["global_step"]
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise RuntimeError(
                 f"The run's checkpoint {self._path} can't be loaded: {error}\nDelete that file to go back to the one "
                 "before it, or start afresh with ResilienceCallback(resume=False)."
             ) from error
-        self._saved = SavedState.read(internals.loaded_checkpoint(self._trainer), self._path)
 
     def run(self, recorder: Recorder, original: Callable[[], None]) -> None:
         """Takes the place of the fit loop's `run`, whose own way to resume skips or repeats parts of an epoch."""
@@ -66,6 +97,13 @@ class Resume:
         if fingerprints(trainer.lightning_module.named_parameters()) != weights:
             internals.reload_weights(trainer, str(self._path))
         state.restore_small(small)
+        if changed := state.modes.restore(loop["modes"]):
+            self._differences.append(f"the model's parameters are not those that were saved ({min(changed)})")
+        if own and local["initial seed"] != state.initial_seed:
+            self._differences.append(
+                "the script sets no seed, so a split or anything else that it draws before fit differs"
+            )
+        self._overwrite_lost_attempts_files(since=loop["time"])
         trainer.should_stop = loop["should_stop"]
 
         if saved.moment != "finished":
@@ -80,6 +118,19 @@ class Resume:
         if saved.moment != "finished":
             self._train_on(recorder)
         fit_loop.on_run_end()
+
+    def _overwrite_lost_attempts_files(self, since: float) -> None:
+        """`ModelCheckpoint` would put a `last-v1.ckpt` beside a `last.ckpt` that it wrote after the bookmark."""
+        until = self._path.stat().st_mtime + _WRITES_AFTER_SAVE
+        resumed = time.time()
+
+        def exists(original: Callable[..., bool], path: str, trainer: Trainer) -> bool:
+            is_ours = os.path.lexists(path) and since <= os.lstat(path).st_mtime + 0.01 < min(until, resumed)
+            return original(path, trainer) and not trainer.strategy.broadcast(is_ours)
+
+        for callback in internals.callbacks(self._trainer):
+            if isinstance(callback, ModelCheckpoint):
+                self._patches.around(callback, "file_exists", exists)
 
     def _train_on(self, recorder: Recorder) -> None:
         fit_loop = self._trainer.fit_loop
@@ -167,25 +218,20 @@ class Resume:
             return
         if any(hasattr(loader, "state_dict") for loader in loaders):
             self._differences.append("a stateful loader is replayed, not restored")
-        iterators = internals.train_iterators(trainer).iterators
-        if (
-            len(loaders) == 1
-            and fetcher.length is not None
-            and torch_private.skip_indices(loaders[0], iterators[0], batches)
-        ):
-            return internals.count_skipped_batches(trainer, batches)
-        self._replay(fetcher, batches, exact_with_random_draws=len(loaders) == 1 and fetcher.length is not None)
-
-    def _replay(self, fetcher: Any, batches: int, *, exact_with_random_draws: bool) -> None:
+        by_index = len(loaders) == 1 and fetcher.length is not None and torch_private.can_skip_indices(loaders[0])
         after_first = None
         for index in range(batches):
-            self._phases.enter("resume")  # each batch gets the time of a first one
-            drawn = next(fetcher, None)
-            if isinstance(drawn, Iterator):  # `training_step` takes the iterator itself
-                next(drawn, None)
+            if by_index:
+                torch_private.skip_index(internals.train_iterators(trainer).iterators[0])
+                internals.count_skipped_batch(trainer)
+            else:
+                self._phases.enter("resume")  # each batch gets the time of a first one
+                if isinstance(drawn := next(fetcher, None), Iterator):  # `training_step` takes the iterator itself
+                    next(drawn, None)
             if index == 0:
                 after_first = self._random_state()
-        if not exact_with_random_draws and after_first not in (None, self._random_state()):
+        # In the unbroken run the model drew between those batches, so the loader got other numbers.
+        if after_first not in (None, self._random_state()):
             self._differences.append("the loader draws from the same random numbers as the model")
 
     def _random_state(self) -> object:

@@ -1,6 +1,5 @@
 """One Trainer call under our watch: wires watching, saving and resuming together."""
 
-import itertools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,19 +12,21 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_resilience.checkpoint.bookmarks import Bookmarks, Holding
-from lightning_resilience.checkpoint.identity import name_run
+from lightning_resilience.checkpoint.call_site import find_call_site
+from lightning_resilience.checkpoint.identity import identify
 from lightning_resilience.checkpoint.rescue import Rescue
 from lightning_resilience.checkpoint.run_folder import RunFolder, check_writable
 from lightning_resilience.checkpoint.slots import Slots
 from lightning_resilience.console import say
 from lightning_resilience.launch import invocation
-from lightning_resilience.launch.membership import Place, join
+from lightning_resilience.launch.membership import Place, RunChoice, join
 from lightning_resilience.launch.response import Response
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.phase_hooks import PhaseHooks
 from lightning_resilience.plugins.recorder import Recorder
 from lightning_resilience.plugins.resume import Resume
+from lightning_resilience.plugins.trainer_state import TrainerState
 from lightning_resilience.sync import head_start
 from lightning_resilience.sync import team as teams
 from lightning_resilience.sync.team import Team
@@ -34,7 +35,6 @@ from lightning_resilience.watch.deadlines import Deadlines
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.timeouts import Timeouts
 
-_fits = itertools.count(1)
 _last_run_folder: Path | None = None
 
 
@@ -77,7 +77,7 @@ class Session:
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
         self._trainer, self._settings = trainer, settings
         self._fitting = trainer.state.fn == "fit"
-        self._fit_number = next(_fits) if self._fitting and trainer.is_global_zero else 0
+        self._initial_seed = torch.initial_seed()
         self.recorder: Recorder | None = None
         self.is_open = False
         self._resume: Resume | None = None
@@ -96,7 +96,7 @@ class Session:
         usual = internals.group_timeout(trainer)
         deadlines_given = partial(Deadlines, self._settings.timeouts, group_timeout=usual.total_seconds())
         startup = deadlines_given(fired={}, restartable=False).of("startup")
-        member = self._membership = join(self._place(), self._open_folder, startup, patches, self._lasting)
+        member = self._membership = join(self._place(), self._choose_run, startup, patches, self._lasting)
         _last_run_folder = member.folder.path
         board = member.board
         deadlines = deadlines_given(fired=member.fired, restartable=member.supervisor.restarts)
@@ -126,29 +126,28 @@ class Session:
         response.watchdog.start()
         patches.on_undo(response.watchdog.stop)
         response.signals.install(response.watchdog.wakeup_descriptor, patches)
-        internals.take_over_signals(trainer, response.signals.reassert, patches)
+        internals.take_over_signals(trainer, response.signals.adopt, response.signals.reassert, patches)
         internals.pause_child_observer(self._lasting)
 
     def _place(self) -> Place:
         trainer = self._trainer
         if not internals.uses_process_groups(trainer):
             return Place(0, 1, None)
-        cluster: Any = getattr(trainer.strategy, "cluster_environment", None)
+        strategy: Any = trainer.strategy
+        strategy.set_world_ranks()  # a spawned rank does not know its own yet
+        cluster = strategy.cluster_environment
         return Place(trainer.global_rank, trainer.world_size, (cluster.main_address, cluster.main_port))
 
-    def _open_folder(self) -> RunFolder:
+    def _choose_run(self) -> RunChoice:
         trainer, settings = self._trainer, self._settings
-        root = settings.root(trainer)
-        if not self._fitting and _last_run_folder is not None and _last_run_folder.parent == root:
-            return RunFolder(_last_run_folder)  # a test belongs to the fit before it
-        call = f"fit-{self._fit_number}" if self._fitting else "evaluation"
-        if settings.run_name is not None:
-            name = settings.run_name if call == "fit-1" else f"{settings.run_name}.{call}"
-        else:
-            model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
-            facts = [model.hparams, datamodule and datamodule.hparams, internals.requested_checkpoint()]
-            name = name_run(invocation.command(), call, model, facts)
-        return RunFolder.open(root, name, resume=settings.resume)
+        root, earlier = settings.root(trainer), _last_run_folder
+        if not self._fitting and earlier is not None and earlier.parent == root:
+            return RunChoice(None, lambda: RunFolder(earlier))  # a test belongs to the fit before it
+        model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
+        facts = [model.hparams, datamodule and datamodule.hparams, internals.requested_checkpoint()]
+        kind = "fit" if self._fitting else "evaluation"
+        identity = identify(invocation.command(), kind, find_call_site(), model, facts, settings.run_name)
+        return RunChoice(identity, partial(RunFolder.open, root, identity.name, resume=settings.resume))
 
     def _device_is_busy(self) -> bool:
         """On a GPU a rank waits for others wherever it next reads a tensor, which its stack does not show."""
@@ -163,12 +162,16 @@ class Session:
     def _start_recording(self) -> None:
         """Not earlier: a learning rate finder trains and then takes it all back, and the optimizers must exist."""
         trainer, patches = self._trainer, self._patches
+        if self._resume:
+            self._resume.finish_loading()
         if reason := _why_state_cannot_be_saved(trainer):
             self._response.saves = False
             if trainer.is_global_zero:
                 say(f"watching only: {reason}, so a failure is named but nothing is saved or resumed.")
             return
-        self.recorder = Recorder(trainer, self._phases, self._bookmarks, self._slots, patches)
+        self.recorder = Recorder(
+            TrainerState(trainer, self._initial_seed), self._phases, self._bookmarks, self._slots, patches
+        )
         if self._resume:
             patches.around(trainer.fit_loop, "run", partial(self._resume.run, self.recorder))
         patches.around(trainer.fit_loop, "on_run_end", self._end_training)
@@ -196,7 +199,7 @@ class Session:
         member = self._membership
         self._team.linger()
         self._response.on_finish()
-        if member.board.rank == 0 and not self._response.watchdog.alarmed:
+        if not self._response.watchdog.alarmed:
             member.retire_folder(fitting=self._fitting)
         self._close(None)
 

@@ -1,5 +1,6 @@
 """`ResilientDDP`: DDP with the callback built in, and a launcher that restarts the job."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
+from lightning_resilience.checkpoint.identity import digest
 from lightning_resilience.console import say
-from lightning_resilience.launch import handover
+from lightning_resilience.launch import handover, invocation
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.callback import ResilienceCallback, is_enabled
@@ -56,9 +58,11 @@ class ResilientDDP(DDPStrategy):
         assert self.cluster_environment is not None
         if self.cluster_environment.creates_processes_externally:
             return
-        for callback in internals.callbacks(trainer):
-            if isinstance(callback, ResilienceCallback):
-                callback._settings_for(trainer).root(trainer)
+        callback = next(found for found in internals.callbacks(trainer) if isinstance(found, ResilienceCallback))
+        settings = callback._settings_for(trainer)
+        seeds_file = (
+            settings.root(trainer) / f".seeds-{digest([invocation.command(), os.environ.get('SLURM_ARRAY_TASK_ID')])}"
+        )
         if not self._max_restarts or getattr(trainer, "fast_dev_run", False):
             return
         if self.num_nodes > 1:
@@ -69,6 +73,8 @@ class ResilientDDP(DDPStrategy):
             obstacle = handover.obstacle()
         if obstacle is None:
             ours = [name for name in sys.modules if name.startswith("lightning_resilience.")]
-            handover.hand_over(self.num_processes, self._max_restarts, _PRELOAD + ours)
+            handover.hand_over(
+                self.num_processes, self._max_restarts, _PRELOAD + ours, str(seeds_file) if settings.resume else None
+            )
         if self.node_rank == 0:
             say(f"a failure will be named and saved, but not restarted: {obstacle}.")

@@ -1,5 +1,6 @@
 """Reads a Trainer's state into a bookmark, and builds a Lightning checkpoint from one."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -10,11 +11,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_resilience.checkpoint import plain, rng
+from lightning_resilience import plain
+from lightning_resilience.checkpoint import rng
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Holding
-from lightning_resilience.checkpoint.changes import Changes
+from lightning_resilience.checkpoint.changes import Changes, PendingGradients
 from lightning_resilience.checkpoint.data_position import Milestones, generators_of
 from lightning_resilience.checkpoint.model_state import ModelState, apply_to_state_dict
+from lightning_resilience.checkpoint.modes import Modes
 from lightning_resilience.plugins import internals
 from lightning_resilience.watch.torch_private import has_live_workers, no_collectives
 
@@ -24,8 +27,10 @@ def _overrides(callback: pl.Callback, hook: str) -> bool:
 
 
 class TrainerState:
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: pl.Trainer, initial_seed: int) -> None:
         self.trainer = trainer
+        #: What torch was seeded with when the Trainer call began.
+        self.initial_seed = initial_seed
         self.device = trainer.strategy.root_device
         model = trainer.lightning_module
         # A callback's own modules count too: its metrics, or an averaged model whose buffers differ between ranks.
@@ -36,7 +41,9 @@ class TrainerState:
             if isinstance(value, nn.Module) and value is not model
         }
         self.model_state = ModelState({"": model, **owned})
+        self.modes = Modes(model)
         self.changes = Changes(model)
+        self.gradients = PendingGradients()
         self.progress = internals.Progress(trainer)
         self.milestones = Milestones(self.device, partial(internals.train_loaders, trainer))
         #: The parameters' names in the order in which their gradients arrived in the run's first step.
@@ -57,6 +64,7 @@ class TrainerState:
 
     def rescan(self) -> None:
         self.model_state.rescan()
+        self.modes.rescan()
         self._generators = generators_of(self._all_loaders())
 
     def _all_loaders(self) -> list[Any]:
@@ -69,6 +77,7 @@ class TrainerState:
             "logged values": internals.capture_logged_values(self.trainer),
             "latest values": internals.capture_latest_values(self.trainer),
             "milestones": self.milestones.recorded,
+            "initial seed": self.initial_seed,
         }
 
     def restore_local(self, state: dict[str, Any], *, own: bool) -> None:
@@ -123,6 +132,8 @@ class TrainerState:
             "iterated_early": self.iterated_early,
             "validation_workers": None if validation is None else [has_live_workers(loader) for loader in validation],
             "should_stop": bool(trainer.should_stop),
+            "time": time.time(),
+            "modes": self.modes.capture(),
             "gradient_order": self.gradient_order,
             "syncs_buffers_next": ddp is not None and ddp.require_forward_param_sync,
         }
@@ -132,6 +143,7 @@ class TrainerState:
             "progress": self.progress.capture(),
             "small": self.capture_small(),
             "restless weights": self.changes.copy_restless_weights(),
+            "accumulating": self.gradients.at_bookmark(trainer.optimizers),
             "write counts": self.changes.write_counts(),
         }
 
@@ -189,6 +201,9 @@ class TrainerState:
         if unrecorded := self.changes.unrecorded(shared["write counts"], shared["restless weights"]):
             more = f" and {len(unrecorded) - 1} more" if len(unrecorded) > 1 else ""
             differences.append(f"{unrecorded[0]}{more} changed after the step was finished")
+        differences += [
+            f"the gradients that optimizer {index} had built up are lost" for index in shared["accumulating"]
+        ]
         return checkpoint, differences
 
     def _run_save_hooks(self, checkpoint: dict[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import suppress
 from typing import IO, Any
 
-from lightning_resilience.checkpoint import plain
+from lightning_resilience import plain
 
 _VARIABLE = "LIGHTNING_RESILIENCE_HEAD_START"
 # A process that never launches others must not fill the disk.

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from lightning_resilience.checkpoint import plain
+from lightning_resilience import plain
 from lightning_resilience.redaction import redact
 
 LARGEST_RESULT = 256 * 2**20

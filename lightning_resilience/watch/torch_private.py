@@ -114,13 +114,13 @@ def reduced_parameters(model: DistributedDataParallel) -> list[torch.Tensor] | N
     return None if model.static_graph or any(sparse) else list(parameters)
 
 
-def skip_indices(loader: object, iterator: Any, batches: int) -> bool:
-    """Move a plain DataLoader's iterator on without loading anything. False if that is not possible."""
-    if type(loader) is not DataLoader or loader.num_workers or isinstance(loader.dataset, IterableDataset):
-        return False
-    for _ in range(batches):
-        next(iterator._sampler_iter, None)
-    return True
+def can_skip_indices(loader: object) -> bool:
+    return type(loader) is DataLoader and not loader.num_workers and not isinstance(loader.dataset, IterableDataset)
+
+
+def skip_index(iterator: Any) -> None:
+    """Move a DataLoader's iterator on by one batch without loading it."""
+    next(iterator._sampler_iter, None)
 
 
 def has_live_workers(loader: object) -> bool:

@@ -10,7 +10,9 @@ from tests.harness.job import fault
 
 def test_the_real_launch_of_a_module_frees_the_data_and_runs_like_stock(job):
     script = """
-        import atexit
+        import atexit, subprocess
+        helper = subprocess.Popen(["sleep", "600"])  # that of the first pass must end with the job too
+        atexit.register(helper.terminate)
         ballast = np.ones(600 * 2**20, np.uint8) if "LOCAL_RANK" not in os.environ else None
         arguments = sys.argv[1:]
         del sys.argv[1:]
@@ -50,7 +52,7 @@ def test_the_runs_folder_and_the_seeds_are_pinned_across_attempts(job):
     """
     run = job(script, unseeded=True, faults=[fault("kill", 1, 8)]).run()
     assert (run.status, run.attempts, run.batches_redone) == (0, 2, 0)
-    assert len(list(run.folder.glob("run-*/resilience/*"))) == 1
+    assert len(list(run.folder.glob("run-*/resilience/train*"))) == 1
     (first, again), (other, _) = ([event["value"] for event in run.events("drew", rank)] for rank in (0, 1))
     assert first == again
     assert not set(first) & set(other)
@@ -183,3 +185,27 @@ def test_no_agent_is_started_when_no_restart_is_allowed(job):
     run = job(max_restarts=0, faults=[fault("kill", 1, 8)]).run()
     assert (run.status, run.attempts, run.pid(0)) == (137, 1, run.process.pid)
     assert run.output.splitlines()[-1].endswith("The same command resumes the run.")
+
+
+def test_the_same_command_gets_the_seeds_of_the_run_that_it_resumes(job):
+    script = """
+        if "LOCAL_RANK" in os.environ:
+            record("split", value=torch.randperm(99).tolist())
+        fit()
+    """
+    run = job(script, unseeded=True, faults=[fault("preempt", 1, 8)])
+    assert [run.run().status for _ in range(3)] == [143, 0, 0]
+    stopped, resumed, afresh = (event["value"] for event in run.events("split"))
+    assert stopped == resumed != afresh
+    assert "not exactly" not in run.said
+
+
+def test_a_successful_exit_from_the_handler_is_no_failure(job):
+    script = """
+        try:
+            fit()
+        except RuntimeError:
+            sys.exit(0)
+    """
+    run = job(script, faults=[fault("raise", None, 8)]).run()
+    assert (run.status, run.faults_fired, run.attempts, run.incidents, run.said) == (0, 2, 1, [], "")

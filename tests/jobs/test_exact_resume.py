@@ -137,6 +137,21 @@ SCRIPTS = {
                 return DataLoader(Points(seed=self.current_epoch + random.randrange(99)), BATCH_SIZE, shuffle=True)
         fit(Model, reload_dataloaders_every_n_epochs=2)
     """,
+    "modes and metric counters set in earlier epochs": """
+        class Model(Toy):
+            def __init__(self, width=16, lr=0.01):
+                super().__init__()
+                self.recent = torchmetrics.aggregation.RunningMean(window=5)
+            def training_step(self, batch, batch_idx):
+                self.recent.update(loss := self.loss(batch))
+                return loss
+            def on_train_epoch_end(self):
+                record("done", self.current_epoch, self.recent.compute().item())
+                if self.current_epoch == 0:
+                    self.net[1].eval()
+                    self.net[0].requires_grad_(False)
+        fit(Model, ddp={"find_unused_parameters": True})
+    """,
     "manual optimization": """
         class Model(Toy):
             def __init__(self, width=16, lr=0.01):
@@ -245,3 +260,102 @@ def test_a_users_checkpoint_is_the_start_and_ours_wins_after_a_restart(job, unbr
     run = job(script, faults=[fault("kill", 1, 9)]).run()
     assert_exact(run, unbroken)
     assert "resuming at step 9" in run.said
+
+
+INEXACT = {
+    "the loader draws from the same random numbers as the model": """
+        class Shuffled(Stream):
+            def __len__(self):
+                return BATCHES * BATCH_SIZE
+            def __iter__(self):
+                pool = list(super().__iter__())
+                return (pool.pop(random.randrange(len(pool))) for _ in range(len(self)))
+        class Model(Toy):
+            def train_dataloader(self):
+                return DataLoader(Shuffled(), BATCH_SIZE)
+        fit(Model)
+    """,
+    "the gradients that optimizer 1 had built up are lost": """
+        class Model(Toy):
+            def __init__(self, width=16, lr=0.01):
+                super().__init__()
+                self.automatic_optimization = False
+            def configure_optimizers(self):
+                return [torch.optim.SGD(part.parameters()) for part in (self.net[:2], self.net[2:])]
+            def training_step(self, batch, batch_idx):
+                self.manual_backward(self.loss(batch))
+                for optimizer in self.optimizers()[: 1 + batch_idx % 2]:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        fit(Model)
+    """,
+    "the model's parameters are not those that were saved": """
+        fit(callbacks=[pl.callbacks.ModelPruning("l1_unstructured", amount=0.2, parameter_names=["weight"])])
+    """,
+}
+
+
+@pytest.mark.parametrize("difference", INEXACT)
+def test_what_cannot_be_restored_is_announced(job, difference):
+    run = job(INEXACT[difference], faults=[fault("kill", 1, 10)]).run()
+    assert (run.faults_fired, run.status) == (1, 0)
+    assert difference in run.said.partition("but not exactly: ")[2]
+
+
+def test_an_epochs_end_that_is_run_again_leaves_the_same_checkpoint_files(job, unbroken):
+    script = """
+        fit(callbacks=[pl.callbacks.ModelCheckpoint(FOLDER / "kept", save_last=True)], enable_checkpointing=True)
+        record("done", "files", sorted(os.listdir(FOLDER / "kept")))
+    """
+    assert_exact(job(script, faults=[fault("kill", 1, 6, "on_train_epoch_start")]).run(), unbroken)
+
+
+@pytest.mark.parametrize("launcher", ["python", "torchrun"])
+def test_a_rank_that_dies_after_rank_zero_is_done_loses_nothing(job, unbroken, launcher):
+    script = """
+        def die_late(trainer):
+            while not (FOLDER / "done").exists():
+                time.sleep(0.01)
+            if first_time():
+                os.kill(os.getpid(), 9)
+        done = At("teardown", lambda trainer: (FOLDER / "done").touch(), rank=0)
+        fit(callbacks=[done, At("teardown", die_late, rank=1)])
+    """
+    run = job(script, launcher=launcher).run()
+    assert_exact(run, unbroken)
+    assert (run.verdicts, run.checkpoints) == ([("killed", [1])], [])
+
+
+def test_a_script_that_skips_its_finished_folds_resumes_the_right_one(job, unbroken):
+    script = """
+        def kill(trainer):
+            if fold == 1 and first_time():
+                os.kill(os.getpid(), 9)
+        for fold in range(2):
+            class Model(Toy):
+                def __init__(self, width=16, lr=0.01, out=f"runs/{time.time_ns()}"):
+                    super().__init__()
+                    self.hparams.out = out
+                def train_dataloader(self):
+                    return DataLoader(Points(seed=fold), BATCH_SIZE, shuffle=True)
+            if not (FOLDER / f"fold-{fold}-{RANK}").exists():
+                fit(Model, name=fold, callbacks=[At("on_train_batch_start", kill, rank=1, step=9)])
+                (FOLDER / f"fold-{fold}-{RANK}").touch()
+    """
+    run = job(script).run()
+    assert_exact(run, unbroken, redone=18)  # the two folds' batches have the same names
+    assert "resuming at step 9." in run.said and len(run.events("batch")) == 36
+
+
+def test_a_call_that_differs_after_the_restart_starts_afresh_and_says_so(job):
+    script = "fit(lambda: Toy(lr=0.02 if (FOLDER / 'faults').exists() else 0.01))"
+    run = job(script, faults=[fault("kill", 1, 8)]).run()
+    assert (run.status, run.batches_redone) == (0, 8)
+    assert "differ from before the restart, so it is another run" in run.said
+
+
+def test_a_learning_rate_finder_runs_before_the_checkpoint_is_loaded(job, unbroken):
+    script = "fit(callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=6, update_attr=False)])"
+    run = job(script, faults=[fault("kill", 1, 10)]).run()
+    assert "resuming at step 10." in run.said
+    assert all(run.results()["done", rank, "end"] == unbroken(run)["done", rank, "end"] for rank in (0, 1))

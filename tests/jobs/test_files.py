@@ -97,7 +97,7 @@ def test_another_experiment_or_a_finished_run_starts_afresh(job, change):
     batches_before = len(run.events("batch"))
     assert run.run().status == 0
     assert len(run.events("batch")) - batches_before == 18
-    assert len(list(run.folder.glob("resilience/*"))) == 2
+    assert len(list(run.folder.glob("resilience/train*"))) == 2
 
 
 def test_a_named_run_resumes_on_another_number_of_ranks_and_says_so(job):

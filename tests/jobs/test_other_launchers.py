@@ -25,7 +25,7 @@ def test_under_torchrun_a_repeated_error_is_not_trained_into_again_and_ends_the_
     run = job(launcher="torchrun", torchrun_restarts=3, faults=[fault("raise", 1, 8, once=False)]).run()
     assert (run.status, run.faults_fired, run.attempts) == (1, 2, 2)
     assert "the same error came twice" in run.said
-    assert "raised InjectedFault in train_step at step 8" in "\n".join(run.output.splitlines()[-8:])
+    assert "raised InjectedFault in first_step at step 8" in "\n".join(run.output.splitlines()[-8:])
 
 
 @pytest.mark.parametrize(
@@ -125,3 +125,22 @@ def test_state_that_is_not_replicated_is_watched_but_not_saved(job, reason):
     run = job(WATCHED_ONLY[reason], use="callback", faults=[fault("kill", 1, 8)]).run()
     assert (run.status, run.verdicts, run.checkpoints) == (137, [("killed", [1])], [])
     assert reason in next(line for line in run.said.splitlines() if "watching only" in line)
+
+
+def test_an_error_after_rank_zero_is_done_still_fails_the_job(job):
+    slow = fault("slow", 1, 18, "on_train_end", seconds=1)
+    run = job(use="callback", faults=[slow, fault("raise", 1, 18, "teardown")]).run()
+    assert (run.status, run.verdicts) == (1, [("exception", [1])])
+    assert (run.run().status, run.batches_redone) == (0, 0)
+
+
+def test_an_unseeded_script_that_nothing_pins_is_told_so(job):
+    run = job(use="callback", unseeded=True, faults=[fault("kill", 1, 8)]).run().run()
+    assert run.status == 0
+    assert "but not exactly: the script sets no seed" in run.said
+
+
+def test_forked_ranks_train_as_without_the_callback(job):
+    stock, watched = (job("fit(ddp={'start_method': 'fork'})", use=use).run() for use in ("stock", "callback"))
+    assert (watched.status, watched.said) == (0, "")
+    assert watched.events("done")[0]["value"]["parameters"] == stock.events("done")[0]["value"]["parameters"]

@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from tests.harness.job import fault
+
 # Training stays at step 8 and 9 until the signal has been sent, wherever it then lands.
 PACED = """
     class Model(Toy):
@@ -111,3 +113,21 @@ def test_no_rank_or_worker_outlives_a_killed_launcher(job, options):
     assert run.wait().status == -signal.SIGKILL  # `wait` fails if a process is left
     assert [path.name[:13] for path in run.checkpoints] == ["step-00000008"]
     assert not list(run.folder.glob("scratch/0/*"))
+
+
+def test_a_handler_that_is_set_in_a_hook_runs_too(job):
+    script = """
+        import signal
+        handler = lambda trainer: signal.signal(signal.SIGTERM, lambda *_: record("handled"))
+        fit(callbacks=[At("setup", handler)])
+    """
+    run = job(script, faults=[fault("preempt", 1, 8)]).run()
+    assert (run.status, len(run.events("handled", 1)), run.verdicts) == (143, 1, [("preempted", [])])
+
+
+def test_sigterm_to_a_rank_during_another_incident_is_not_lost(job):
+    script = "fit(callbacks=[At('on_save_checkpoint', lambda trainer: gate(), step=8)])"
+    run = job(script, faults=[fault("kill", 1, 8)]).start().wait_for("gate")
+    os.kill(run.pid(0), signal.SIGTERM)
+    run.wait_until(lambda: list(run.folder.glob("scratch/**/asked-to-stop"))).open_gate()
+    assert (run.wait().status, run.attempts, run.verdicts) == (143, 1, [("killed", [1])])

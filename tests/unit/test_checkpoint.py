@@ -11,10 +11,12 @@ import torch
 import torchmetrics
 from torch import nn
 
-from lightning_resilience.checkpoint import plain
+from lightning_resilience import plain
+from lightning_resilience.checkpoint import identity
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks
+from lightning_resilience.checkpoint.call_site import CallSite, find_call_site
 from lightning_resilience.checkpoint.changes import Changes
-from lightning_resilience.checkpoint.identity import name_run
+from lightning_resilience.checkpoint.identity import identify
 from lightning_resilience.checkpoint.model_state import ModelState
 from lightning_resilience.checkpoint.plan import Offer, choose
 from lightning_resilience.checkpoint.run_folder import RunFolder, check_writable
@@ -133,13 +135,48 @@ def test_scratch_folders_of_dead_jobs_are_swept_and_live_ones_kept(tmp_path, mon
     assert (live.exists(), dead.exists()) == (True, False)
 
 
-def test_a_runs_name_follows_what_defines_the_experiment():
-    def name(command=("/a/train.py",), call="fit-1", width=2, lr=0.1):
-        settings = {"options": Namespace(lr=lr), "loss": functools.partial(lambda: 0), "tags": {"a", "b"}}
-        return name_run(command, call, nn.Linear(width, 2), settings)
+def first_call(command=("/a/train.py",), line=1, fold=0, width=2, run_name=None, **settings):
+    identity._calls.clear()
+    settings |= {"options": Namespace(a=1), "loss": functools.partial(lambda: 0), "tags": {"a", "b"}}
+    site = CallSite([("/a/train.py", line)], [("fold", fold)] if fold else [])
+    return identify(command, "fit", site, nn.Linear(width, 2), settings, run_name)
 
-    assert name() == name() and name().startswith("train-")
-    assert len({name(), name(("/a/train.py", "-x")), name(call="fit-2"), name(width=3), name(lr=0.2)}) == 5
+
+def test_a_runs_name_follows_what_defines_the_experiment():
+    assert first_call().name == first_call(line=2).name and first_call().name.startswith("train-")
+    others = [first_call(("/a/train.py", "-x")), first_call(fold=1), first_call(width=3), first_call(lr=0.2)]
+    assert len({found.name for found in [first_call(), *others]}) == 5
+    assert first_call(run_name="mine", lr=0.2).name == "mine" != first_call(run_name="mine", fold=1).name
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "same"),
+    [
+        ("runs/2026-01-31_23-59-59", "runs/2026-02-01_00-00-04", True),
+        ("exp_20260131-235959", "exp_20260201-000004", True),
+        ("2026-01-31T23:59:59.123456", "2026-02-01T00:00:04.000001", True),
+        (1769903999.25, 1769904004.5, True),
+        ("/tmp/tmpab_12xyz/out", "/tmp/tmp0q9w8e7r/out", True),
+        ("run-3fa85f64", "run-9c1e77b0", True),
+        ("fold_0", "fold_1", False),
+        ("resnet101", "resnet152", False),
+        (0.0012345678901234, 0.0012345678901299, False),
+        (1.2345678e-05, 1.2345679e-05, False),
+        (100_000, 200_000, False),
+    ],
+)
+def test_a_restart_overlooks_timestamps_and_ids_but_not_settings(before, after, same):
+    assert (first_call(value=before).pin == first_call(value=after).pin) == same
+    assert first_call(value=before).name != first_call(value=after).name
+
+
+def test_a_call_site_has_the_simple_values_of_the_loops_around_it():
+    for _unrelated in range(2):
+        pass
+    for fold, (model, size) in enumerate([(nn.ReLU(), (2, 3))]):  # noqa: B007
+        values = [find_call_site() for seed in [7]][0].loop_values  # noqa: RUF015
+    assert {"fold": 0, "size": (2, 3), "seed": 7}.items() <= dict(values).items()
+    assert not {"model", "_unrelated"} & dict(values).keys()
 
 
 def test_a_folder_that_a_live_job_has_is_not_shared(tmp_path):

@@ -91,17 +91,24 @@ def test_text_from_a_job_cannot_drive_the_terminal_or_lose_the_prefix(capsys):
     assert capsys.readouterr().err == "[resilience] one\\x1b[2J\\rtwo\n[resilience] three\n"
 
 
-def decisions(max_restarts, *failures):
-    policy = RestartPolicy(max_restarts)
+def decisions(max_restarts, *failures, finished=()):
+    """Each failure is the line of an exception (None for a kill), the call, the run and the saved step."""
+    policy = RestartPolicy(max_restarts, finished.__contains__)
     incidents = (
-        Failure(Incident("exception" if line else "killed", [0], "train_step", 0, "", 0, line=line), progress)
-        for line, progress in failures
+        Failure(Incident("exception" if line else "killed", [0], "train_step", 0, "", 0, line=line), *progress)
+        for line, *progress in failures
     )
     return [policy.decide(failure)[0] for failure in incidents]
 
 
 def test_restart_decisions():
-    assert all(decisions(1, *[(None, (0, step)) for step in range(500)]))
-    assert decisions(2, *[(None, (0, 5))] * 3) == [True, True, False]
-    assert decisions(9, ("a", (0, 5)), ("b", (0, 5)), ("b", (0, 6)), ("b", (0, 6))) == [True, True, True, False]
-    assert decisions(1, (None, (0, 90)), (None, (1, 0)), (None, (0, 90))) == [True, True, False]
+    assert all(decisions(1, *[(None, 0, "a", step) for step in range(500)]))
+    assert decisions(2, *[(None, 0, "a", 5)] * 3) == [True, True, False]
+    errors = [("x", 0, "a", 5), ("y", 0, "a", 5), ("y", 0, "a", 6), ("y", 0, "a", 6)]
+    assert decisions(9, *errors) == [True, True, True, False]
+    assert decisions(1, (None, 0, "a", 90), (None, 1, "b", 0), (None, 0, "a", 90)) == [True, True, False]
+
+
+def test_a_new_run_is_progress_only_if_the_last_one_was_finished():
+    assert decisions(1, (None, 0, "a", 5), (None, 0, "b", 5), finished=["a"]) == [True, True]
+    assert decisions(1, (None, 0, "a", 5), (None, 0, "b", 5)) == [True, False]

@@ -1,0 +1,30 @@
+"""Each rank's initial seed. A job that resumes an earlier one needs that one's, or its random splits would differ."""
+
+import json
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from lightning_resilience.files import write_whole
+
+
+def recall(path: str | None, ranks: int) -> list[int]:
+    kept: list[int] = []
+    if path:
+        with suppress(OSError, ValueError):
+            kept = json.loads(Path(path).read_bytes())
+    return (kept + [secrets.randbits(32) for _ in range(ranks)])[:ranks]
+
+
+def keep(path: str | None, seeds: list[int]) -> None:
+    if path:
+        with suppress(OSError):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with write_whole(Path(path)) as file:
+                file.write(json.dumps(seeds).encode())
+
+
+def forget(path: str | None) -> None:
+    if path:
+        with suppress(OSError):
+            Path(path).unlink()
