@@ -94,7 +94,9 @@ class Job:
             torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
             self.processes = [self._start(torchrun + self.arguments, env)]
         else:
-            has_agent = self.use == "strategy" and self.options.get("max_restarts") != 0
+            has_agent = (
+                self.use == "strategy" and self.options.get("max_restarts") != 0 and "LIGHTNING_RESILIENCE" not in env
+            )
             self.processes = [self._start(self.arguments, env, execs=has_agent)]
         self.process = self.processes[0]
         return self

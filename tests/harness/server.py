@@ -168,8 +168,12 @@ def run(arguments):
 if __name__ == "__main__":
     import aiohttp  # noqa: F401
     import lightning.pytorch  # noqa: F401
+    import sklearn.datasets  # noqa: F401
     import torch._dynamo
     import torch.distributed.run  # noqa: F401
 
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # end with the test run
+    libc = ctypes.CDLL(None)
+    libc.prctl(1, signal.SIGKILL)  # end with the test run
+    libc.on_exit(libc._exit, None)  # after Python has shut down, skip the destructors of torch's libraries
+    sys.dont_write_bytecode = False  # or each process would compile the package again
     become(sys.argv[1], serve(sys.argv[1]))

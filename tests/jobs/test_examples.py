@@ -1,11 +1,24 @@
 from pathlib import Path
 
+import torch
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def test_the_demo_recovers_twice_and_ends_with_equal_weights(job):
-    run = job(use="stock", cold=True, arguments=[str(EXAMPLES / "demo.py")]).run()
-    assert run.status == 0
-    assert "died of SIGKILL in train_step at step 50" in run.said
-    assert "hung in train_step at step 130" in run.said
-    assert "equal, bit for bit" in run.output
+def example(job, name, *arguments, use="strategy"):
+    return job(use=use, arguments=[str(EXAMPLES / name), *arguments]).run()
+
+
+def test_the_digits_survive_a_kill_and_a_hang_with_equal_weights(job):
+    stock = example(job, "digits.py", "--out", "out", "--stock", use="stock")
+    run = example(job, "digits.py", "--out", "out", "--faults")
+    assert (stock.status, run.status, run.verdicts) == (0, 0, [("killed", [1]), ("hang", [0])])
+    torch.testing.assert_close(*(torch.load(found.folder / "out/weights.pt") for found in (stock, run)), rtol=0, atol=0)
+
+
+def test_a_flaky_download_ends_a_stock_job_and_not_ours(job):
+    stock = example(job, "flaky_download.py", "--stock", use="stock")
+    assert stock.status != 0 and "Temporary failure in name resolution" in stock.output
+    run = example(job, "flaky_download.py")
+    assert (run.status, run.incidents) == (0, [])
+    assert "name resolution" in run.said and "accuracy on the downloaded bundle" in run.output

@@ -152,10 +152,7 @@ def test_a_slow_start_up_says_which_ranks_are_missing(job):
 
 def test_the_switch_turns_everything_off(job, unbroken):
     run = job(
-        env={"LIGHTNING_RESILIENCE": "0"},
-        faults=[fault("slow", 1, 8, seconds=2)],
-        timeouts={"train_step": 1},
-        cold=True,
+        env={"LIGHTNING_RESILIENCE": "0"}, faults=[fault("slow", 1, 8, seconds=2)], timeouts={"train_step": 1}
     ).run()
     assert (run.faults_fired, run.said, run.results()) == (1, "", unbroken(run))
     assert not (run.folder / "resilience").exists()
