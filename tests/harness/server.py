@@ -4,6 +4,7 @@ The places where such a process would start another interpreter (Lightning's lau
 sent here too. Everything else about those processes is real. `cold=True` in a test bypasses all of this.
 """
 
+import atexit
 import ctypes
 import gc
 import json
@@ -13,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -115,7 +117,24 @@ def become(address, request):
     for module in ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints"):
         sys.modules[module].rank_zero_only.rank = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
     keep_children_warm(address, request)
-    run(first_pass(request["arguments"]) if request.get("execs") else request["arguments"])
+    try:
+        run(first_pass(request["arguments"]) if request.get("execs") else request["arguments"])
+        status = 0
+    except SystemExit as stop:
+        status = stop.code or 0
+    except BaseException as error:
+        status, sys.last_value = 1, error
+        sys.excepthook(type(error), error, error.__traceback__)
+    shut_down(status)
+
+
+def shut_down(status):
+    """As Python does, short of unloading the modules, which takes as long as a whole scenario."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def keep_children_warm(address, request):
@@ -172,8 +191,6 @@ if __name__ == "__main__":
     import torch._dynamo
     import torch.distributed.run  # noqa: F401
 
-    libc = ctypes.CDLL(None)
-    libc.prctl(1, signal.SIGKILL)  # end with the test run
-    libc.on_exit(libc._exit, None)  # after Python has shut down, skip the destructors of torch's libraries
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # end with the test run
     sys.dont_write_bytecode = False  # or each process would compile the package again
     become(sys.argv[1], serve(sys.argv[1]))
