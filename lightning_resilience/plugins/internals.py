@@ -1,6 +1,7 @@
 """Every use of Lightning's private attributes."""
 
 import dataclasses
+import math
 import sys
 import threading
 import traceback
@@ -157,6 +158,23 @@ def epoch_makes_iterator(trainer: Trainer) -> bool:
     """Whether the epoch that starts now makes an iterator, or takes the one from `setup_data`."""
     fit_loop = trainer.fit_loop
     return trainer.current_epoch > 0 and not fit_loop.is_resuming and not fit_loop.epoch_loop.restarting
+
+
+def planned_train_batches(trainer: Trainer) -> int | None:
+    """The length that the new training loader will have. Its own `len` needs an iterator first."""
+    combined: Any = trainer.fit_loop._combined_loader
+    modes = sys.modules[type(trainer.fit_loop).__module__]._SUPPORTED_MODES
+    length = modes[combined._mode]["iterator"](combined.flattened, combined.limits).__len__()
+    return int(length) if math.isfinite(length) else None
+
+
+def limit_train_batches(trainer: Trainer, batches: int) -> None:
+    combined: Any = trainer.fit_loop._combined_loader
+    combined.limits = [min(limit, batches) for limit in combined.limits]
+
+
+def step_takes_iterator(fetcher: object) -> bool:
+    return type(fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
 
 def train_fetcher(trainer: Trainer) -> Any:

@@ -23,6 +23,7 @@ from lightning_resilience.launch.membership import Place, RunChoice, join
 from lightning_resilience.launch.response import Response
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.even_epochs import EvenEpochs
 from lightning_resilience.plugins.phase_hooks import PhaseHooks
 from lightning_resilience.plugins.recorder import Recorder
 from lightning_resilience.plugins.resume import Resume
@@ -121,6 +122,8 @@ class Session:
             response.saves = _why_state_cannot_be_saved(trainer) is None
             if member.checkpoint and response.saves:
                 self._resume = Resume(trainer, member.checkpoint, phases, patches, restarted=member.restarted)
+        if self._fitting and board.world_size > 1 and isinstance(trainer.strategy, DDPStrategy):
+            EvenEpochs(trainer, getattr(trainer.strategy, "_uneven_batches", "stop"), patches)
         patches.after(*internals.end_of_call(trainer), self._finish)
 
         response.watchdog.start()

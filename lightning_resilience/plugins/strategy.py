@@ -14,6 +14,7 @@ from lightning_resilience.launch import handover, invocation
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.callback import ResilienceCallback, is_enabled
+from lightning_resilience.sync.uneven import UnevenPolicy, check_policy
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts
 
 _PRELOAD = ["lightning.pytorch", "torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks"]
@@ -29,15 +30,26 @@ class ResilientDDP(DDPStrategy):
         timeouts: The deadlines that you want to choose yourself.
         max_restarts: How many restarts in a row may make no progress. 0 starts no agent. Under torchrun, its
             `--max-restarts` counts instead.
+        uneven_batches: What happens when ranks have different numbers of training batches: "stop" ends the epoch
+            with the shortest, and "raise" fails at once.
         **ddp_args: Passed to `DDPStrategy`.
     """
 
-    def __init__(self, *, timeouts: Timeouts | None = None, max_restarts: int = 3, **ddp_args: Any) -> None:
+    def __init__(
+        self,
+        *,
+        timeouts: Timeouts | None = None,
+        max_restarts: int = 3,
+        uneven_batches: UnevenPolicy = "stop",
+        **ddp_args: Any,
+    ) -> None:
         if not isinstance(max_restarts, int) or isinstance(max_restarts, bool):
             raise TypeError(f"max_restarts must be a whole number, not {max_restarts!r}.")
         if max_restarts < 0:
             raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}.")
+        check_policy(uneven_batches)
         super().__init__(**ddp_args)
+        self._uneven_batches = uneven_batches
         self._resilience_timeouts = check_timeouts(timeouts)
         self._max_restarts = max_restarts
 

@@ -25,6 +25,7 @@ def test_a_timeout_out_of_range_is_refused_by_name(value):
         (lambda: Timeouts(60), "positional"),
         (lambda: ResilientDDP(timeouts=60), "must be a Timeouts"),
         (lambda: ResilientDDP(max_restarts=-1), "0 or more"),
+        (lambda: ResilientDDP(uneven_batches="pad"), "'stop' or 'raise'"),
         (lambda: ResilientDDP(max_restarts=1.5), "whole number"),
         (lambda: ResilienceCallback(timeouts={"setup": 1}), "must be a Timeouts"),
         (lambda: ResilienceCallback(Timeouts()), "dirpath must be a path"),
