@@ -10,7 +10,7 @@ from lightning_resilience.artifacts.progress import Progress
 from lightning_resilience.artifacts.request import Request
 from lightning_resilience.artifacts.sink import Cancelled, Sink
 from lightning_resilience.artifacts.sources import transfer
-from lightning_resilience.artifacts.unpack import refuse_web_page, unpack
+from lightning_resilience.artifacts.unpack import is_web_page, refuse_web_page, unpack
 from lightning_resilience.sync.retries import describe, with_retries
 
 
@@ -19,6 +19,8 @@ def describe_failure(request: Request, error: BaseException) -> str:
 
 
 def fill(entry: Entry, request: Request, work: Path, cancelled: threading.Event, *, in_background: bool) -> None:
+    if request.extract and entry.has_file() and is_web_page(entry.file):  # from a call that expected no archive
+        entry.file.unlink()
     is_new = not entry.has_file()
     path = work / "file" / request.file_name if is_new else entry.file
     if is_new:

@@ -31,8 +31,9 @@ from lightning_resilience.watch.timeouts import Duration
 
 #: How long a host's first rank leaves the download to rank 0. The other ranks leave it to those for twice as long.
 PRECEDENCE = 5.0
+_IMPATIENCE = 0.1
 # A failure that this rank did not see happen counts if it is this recent, and nobody is trying again by then.
-_RECENT, _TIME_TO_TRY_AGAIN = 120.0, 1.0
+_RECENT, _TIME_TO_TRY_AGAIN = 30.0, 1.0
 
 _failures_seen: set[str] = set()
 
@@ -112,12 +113,17 @@ def obtain(request: Request, role: Role, background: threading.Event | None = No
 
 
 class _Fetch:
+    #: Whether this process had to download its last file itself, as it will the next if it has its own disk or shards.
+    waited_in_vain = False
+
     def __init__(self, request: Request, entry: Entry, role: Role, background: threading.Event | None) -> None:
         self._request, self._entry, self._role = request, entry, role
         self._in_background, self._cancelled = background is not None, background or threading.Event()
         self._lease = Lease(entry.folder)
         self._failure_file = entry.folder / "failure.json"
         self._free_since = 0.0
+        self._step = phases.step if (phases := current()) else None
+        self._delay = role.delay * (_IMPATIENCE if _Fetch.waited_in_vain else 1)
 
     def run(self) -> Path | FetchError:
         try:
@@ -142,15 +148,17 @@ class _Fetch:
             raise Cancelled
         held = self._lease.is_held(waited)  # first: its holder leaves its result before it lets go
         if result := self._entry.result():
+            _Fetch.waited_in_vain = False
             return result
         if held:
             self._free_since = waited
             return None
         if failure := self._failure_of_another_rank(waited):
             return failure
-        return self._lease if waited - self._free_since >= self._role.delay and self._lease.take() else None
+        return self._lease if waited - self._free_since >= self._delay and self._lease.take() else None
 
     def _download(self, work: Path) -> Path | FetchError:
+        _Fetch.waited_in_vain = True
         self._failure_file.unlink(missing_ok=True)
         try:
             fill(self._entry, self._request, work, self._cancelled, in_background=self._in_background)
@@ -165,6 +173,7 @@ class _Fetch:
             "token": self._lease.token,
             "job": self._role.job,
             "rank": self._role.rank,
+            "step": self._step,
             "time": 0.0 if self._in_background else time.time(),  # nobody was meant to be waiting for that one
             "message": str(failure),
             "restart_may_help": failure.restart_may_help,
@@ -179,7 +188,7 @@ class _Fetch:
         with suppress(OSError, ValueError):
             record = json.loads(self._failure_file.read_bytes())
             recent = self._role.delay and waited >= _TIME_TO_TRY_AGAIN and time.time() - record["time"] < _RECENT
-            counts = record["token"] in self._lease.holders_seen or recent
+            counts = record["token"] in self._lease.holders_seen or (recent and record["step"] == self._step)
             if counts and record["job"] == self._role.job and record["token"] not in _failures_seen:
                 _failures_seen.add(record["token"])
                 error = FetchError(record["message"])

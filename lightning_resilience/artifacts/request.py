@@ -13,7 +13,9 @@ from lightning_resilience.watch.timeouts import Duration, to_seconds
 
 CONNECT_TIMEOUT, READ_TIMEOUT = 30.0, 60.0
 MAX_UNPACKED_SIZE = 100 * 2**30
-_SHORTEST_SECRET = 6
+_SHORTEST_SECRET = 3
+_MANGLED_URL = re.compile(r"^\w{2,}:/|\?[\w*-]+=|:[^/]*@")
+_PASSWORD = re.compile(r"(?<=://)[^/?:]*:([^?]*)@")
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +55,8 @@ class Request:
         if not (isinstance(max_unpacked_size, int | float) and max_unpacked_size > 0):
             raise ValueError(f"max_unpacked_size must be a number of bytes above 0, not {max_unpacked_size!r}.")
         text = os.fspath(url)
+        if "://" not in text and _MANGLED_URL.search(text) and not os.path.exists(text):
+            raise ValueError("url looks like a URL that lacks its 'scheme://'. Give it as a str: a Path drops a slash.")
         return cls(
             text.strip() if "://" in text else os.path.abspath(os.path.expanduser(text)),
             sha256 and sha256.strip().lower(),
@@ -77,7 +81,7 @@ class Request:
     @property
     def shown(self) -> str:
         """The URL without its secrets, even if they have spaces in them."""
-        return self.local_path or redact(re.sub(r"\s", "%20", self.url))
+        return self.local_path or redact(_PASSWORD.sub("***@", re.sub(r'[\s"]', "%20", self.url)))
 
     @property
     def file_name(self) -> str:
@@ -87,8 +91,9 @@ class Request:
     def hide_secrets(self, text: str) -> str:
         """Libraries quote URLs and options in their errors."""
         text = text.replace(self.url, self.shown)
-        for secret in _strings_in(self.storage_options):
-            if len(secret) >= _SHORTEST_SECRET and "://" not in secret:
+        password_parts = [part for password in _PASSWORD.findall(self.url) for part in re.split("[/@]", password)]
+        for secret in (*password_parts, *_strings_in(self.storage_options)):
+            if len(secret) >= _SHORTEST_SECRET and "://" not in secret and secret not in self.shown:
                 text = text.replace(secret, "***")
         return redact(text)
 

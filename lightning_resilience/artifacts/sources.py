@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import aiohttp
 import fsspec
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _BLOCK_BYTES = 8 * 2**20
 _VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash", "VersionId", "mtime", "LastModified", "last_modified")
+_URL_CHARACTERS = "%/:=&?#+!$,;'@()*[]|"
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
 
@@ -50,8 +52,14 @@ def _on_thread(work: Callable[[], T], seconds: float | None) -> T:
 async def _from_http(request: Request, sink: Sink) -> None:
     """fsspec's own `open` makes extra requests, hides the status and can't check that a file is unchanged."""
     options = {"encoded": "%" in request.url, **request.storage_options}  # a signature covers the URL as it is written
+    url = quote(request.url, safe=_URL_CHARACTERS) if options["encoded"] else request.url
     # Like curl: use the environment's proxy, and store the bytes as they were sent.
-    options["client_kwargs"] = {"trust_env": True, "auto_decompress": False, **options.get("client_kwargs", {})}
+    options["client_kwargs"] = {
+        "trust_env": True,
+        "auto_decompress": False,
+        "requote_redirect_url": False,
+        **options.get("client_kwargs", {}),
+    }
     file_system = HTTPFileSystem(asynchronous=True, skip_instance_cache=True, **options)
     timeout = aiohttp.ClientTimeout(connect=request.connect_timeout, sock_read=request.read_timeout)
     arguments = {"timeout": timeout, "read_bufsize": 2**20, **file_system.kwargs}
@@ -61,7 +69,7 @@ async def _from_http(request: Request, sink: Sink) -> None:
         headers |= {"Range": f"bytes={offset}-", "If-Range": sink.version}
     async with (
         await file_system.set_session() as session,
-        session.get(file_system.encode_url(request.url), headers=headers, **arguments) as response,
+        session.get(file_system.encode_url(url), headers=headers, **arguments) as response,
     ):
         if offset and response.status in (206, 416) and not _continues(response, sink):
             sink.begin(None, None)

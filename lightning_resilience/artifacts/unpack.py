@@ -7,7 +7,7 @@ import tarfile
 import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from lightning_resilience.artifacts.errors import Rejected
 
@@ -26,14 +26,21 @@ _DAMAGE = (
 _UNTRUSTED = "Unpack it yourself if you trust it."
 
 
+def is_web_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return b"\0" not in start and start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<")
+
+
 def refuse_web_page(path: Path, *, must_be_archive: bool) -> None:
     """A login or error page often comes with status 200, and must not stay in the cache under an archive's name."""
-    with path.open("rb") as file:
-        start = file.read(1024).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if (must_be_archive or path.name.lower().endswith(_ARCHIVE_SUFFIXES)) and start.startswith(
-        (b"<!doctype", b"<html")
-    ):
-        raise Rejected("it is an HTML page, not an archive", "Use a direct link that needs no login or confirmation.")
+    if must_be_archive or path.name.lower().endswith(_ARCHIVE_SUFFIXES):
+        if is_web_page(path):
+            raise Rejected(
+                "it is an HTML page, not an archive", "Use a direct link that needs no login or confirmation."
+            )
+        if not path.stat().st_size:
+            raise Rejected("it is empty, not a zip or tar archive", "Check the file on the server.")
 
 
 def unpack(archive: Path, folder: Path, limit: int) -> None:
@@ -64,6 +71,19 @@ def _is_tar(path: Path) -> bool:
         return False
 
 
+class _StrictEntry(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from error
+
+
 class _Unpacker:
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
@@ -81,7 +101,7 @@ class _Unpacker:
 
     def from_tar(self, path: Path) -> None:
         links = []
-        with tarfile.open(path) as archive:
+        with tarfile.open(path, tarinfo=_StrictEntry) as archive:
             for entry in archive:
                 original = self._admit(entry.linkname, 0) if entry.islnk() else None
                 target = self._admit(entry.name, original.stat().st_size if original else entry.size)
@@ -96,6 +116,8 @@ class _Unpacker:
                     _write(contents, target, entry.mode)
                 else:
                     raise Rejected(f"its entry {entry.name!r} is a device or a pipe", _UNTRUSTED)
+            while archive.fileobj and (padding := archive.fileobj.read(2**20)):  # a checksum is at the very end
+                self._admit("", len(padding))
         self._link(links)
 
     def _link(self, links: list[tuple[Path, str]]) -> None:

@@ -69,11 +69,6 @@ def _why_state_cannot_be_saved(trainer: Trainer) -> str | None:
     return None
 
 
-def _prepare_data_alone(original: Callable[[], None]) -> None:
-    with teams.working_alone():  # Lightning calls the hook on some ranks only
-        original()
-
-
 class Session:
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
         self._trainer, self._settings = trainer, settings
@@ -106,7 +101,6 @@ class Session:
         patches.on_undo(phases.finish)
         self._team = teams.in_call = Team(board, watched=True)
         patches.on_undo(partial(setattr, teams, "in_call", None))
-        patches.around(*internals.prepare_data(trainer), _prepare_data_alone)
         head_start.forget()
         if internals.uses_process_groups(trainer):
             torch_private.install_backstop(deadlines.backstop, usual, patches)
@@ -215,4 +209,5 @@ class Session:
         self.recorder = None
         self._bookmarks.keep(None)
         self._patches.undo()
+        self._response.watchdog.publish()  # or the other hosts would take this rank's leaving for a hang
         self._response.conclude(exception, self._lasting)

@@ -11,6 +11,8 @@ from lightning_resilience.sync.waiting import wait_for_other_ranks
 from lightning_resilience.watch import roll_call
 
 _STORE_PATIENCE = 30.0
+_DEADLOCK_AFTER = 5.0
+_EVERY_RANK = "Every rank must make this call."
 
 
 class BarrierError(RuntimeError):
@@ -21,7 +23,7 @@ class BarrierError(RuntimeError):
 
 
 def gave_up(name: str, missing: Sequence[int], why: str) -> BarrierError:
-    error = BarrierError(f"{name}: {name_ranks(missing)} {why}. Every rank must make this call.")
+    error = BarrierError(f"{name}: {name_ranks(missing)} {why}. {_EVERY_RANK}")
     error.absent_ranks = missing
     return error
 
@@ -39,6 +41,8 @@ class _Meeting:
         self._team, self._board, self._name, self._seconds = team, team.board, name, seconds
         self._number = team.meetings + 1
         self._reminders = 0
+        self._stuck: dict[int, int] = {}
+        self._stuck_since = 0.0
         self._store_last_answered = 0.0
 
     def attend(self, note: Any) -> dict[int, Any]:
@@ -103,10 +107,26 @@ class _Meeting:
             return None
         node, watched = board.node, self._team.watched
         if watched:
-            left = [rank for rank in node.processes if node.finished(rank)]
-            return gave_up(self._name, left, "already left the Trainer call") if left else None
+            remote = [rank for rank in range(board.world_size) if rank not in node.processes] if board.rank == 0 else []
+            left = [*filter(node.finished, node.processes), *board.collect("left", remote)]
+            if left:
+                return BarrierError(f"{self._name}: {name_ranks(left)} already left the Trainer call. {_EVERY_RANK}")
+            return self._deadlock(waited)
         dead = [rank for rank, process in node.processes.items() if process.state() == "exited"]
         return gave_up(self._name, dead, "exited") if dead else None
+
+    def _deadlock(self, waited: float) -> BarrierError | None:
+        """All the ranks that we wait for are stuck in a collective that this one has not joined."""
+        pulses = {rank: beat.pulse for rank, page in self._board.node.pages.items() if (beat := page.read())}
+        own = pulses.get(self._board.rank)
+        stuck = {
+            rank: p.collectives for rank, p in pulses.items() if own and p.blocked and p.collectives > own.collectives
+        }
+        if stuck != self._stuck:
+            self._stuck, self._stuck_since = stuck, waited
+        if not stuck or waited - self._stuck_since < _DEADLOCK_AFTER or list(stuck) != self._missing(self._arrivals()):
+            return None
+        return BarrierError(f"{self._name}: {name_ranks(stuck)} went on to a collective instead. {_EVERY_RANK}")
 
     def _timeout(self) -> BarrierError:
         arrivals = self._arrivals(include_gone=True)

@@ -4,7 +4,7 @@ import io
 import pickle
 import sys
 import traceback
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from pathlib import Path, PurePath
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from lightning_resilience.redaction import redact
 
 LARGEST_RESULT = 256 * 2**20
 _LONGEST_TEXT = 20_000
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (OrderedDict, Counter, torch.Size)}
 _ADVICE = "Return plain data, tensors, arrays or paths. Write anything else to a file, and return its path."
 
 
@@ -25,13 +26,15 @@ class _Writer(pickle.Pickler):
             raise _too_large()
         if plain.is_ordinary(value):
             return "tensor", plain.pack(value)
-        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
             file = io.BytesIO()
             np.save(file, value)
             return "array" if isinstance(value, np.ndarray) else "scalar", file.getvalue()
         if isinstance(value, PurePath):
             return "path", str(value)
-        return ("ordered", list(value.items())) if type(value) is OrderedDict else None
+        if type(value) in _CONTAINERS.values():
+            return type(value).__name__, dict(value) if isinstance(value, dict) else list(value)
+        return None
 
     def reducer_override(self, value: Any) -> NoReturn:
         raise TypeError(f"The result holds a {type(value).__name__}, which can't be sent to other ranks. {_ADVICE}")
@@ -44,7 +47,11 @@ class _Reader(plain.PlainUnpickler):
             array = np.load(io.BytesIO(contents))
             return array if kind == "array" else array[()]
         return (
-            plain.unpack(contents) if kind == "tensor" else Path(contents) if kind == "path" else OrderedDict(contents)
+            plain.unpack(contents)
+            if kind == "tensor"
+            else Path(contents)
+            if kind == "path"
+            else _CONTAINERS[kind](contents)
         )
 
 

@@ -1,8 +1,10 @@
 """Which errors pass by themselves, and how long to keep trying."""
 
 import errno
+import itertools
 import random
 import ssl
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -41,8 +43,14 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = reason if isinstance(reason, BaseException) else error.__cause__ or context
 
 
+def _is_network_error(error: BaseException) -> bool:
+    names = (kind.__name__ for kind in type(error).__mro__)
+    return getattr(error, "errno", None) in _PASSING_ERRNOS or not _PASSING_CLASSES.isdisjoint(names)
+
+
 def http_status(error: BaseException) -> int | None:
-    for cause in causes(error):
+    """Not that of an earlier error, such as the 404 after which a mirror was tried."""
+    for cause in itertools.takewhile(lambda cause: not _is_network_error(cause), causes(error)):
         response = getattr(cause, "response", None)
         found = [getattr(cause, "status", None), getattr(response, "status_code", None)]
         if isinstance(response, dict):
@@ -60,11 +68,7 @@ def will_pass(error: BaseException) -> bool:
     chain = list(causes(error))
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in chain):
         return False
-    return any(
-        getattr(cause, "errno", None) in _PASSING_ERRNOS
-        or not _PASSING_CLASSES.isdisjoint(kind.__name__ for kind in type(cause).__mro__)
-        for cause in chain
-    )
+    return any(map(_is_network_error, chain))
 
 
 def retry_after(error: BaseException) -> float:
@@ -116,4 +120,15 @@ def with_retries(
         sleep=lambda _: sleep(pause),  # tenacity asks for the wait before it asks whether to stop
         reraise=True,
     )
-    return retrying(attempt)
+    being_handled = sys.exc_info()[1]
+
+    def attempt_by_itself() -> T:
+        try:
+            return attempt()
+        except Exception as error:
+            for cause in causes(error):  # the caller's `except` block is not what led to this error
+                if being_handled is not None and cause.__context__ is being_handled:
+                    cause.__suppress_context__ = True
+            raise
+
+    return retrying(attempt_by_itself)

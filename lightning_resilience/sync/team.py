@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -65,7 +67,11 @@ def current(name: str, seconds: float) -> Team | None:
 
 def is_alone() -> bool:
     """Whether the running code is code that the other ranks don't run."""
-    return _working_alone.get() or (in_call is not None and not in_call.is_own)
+    if _working_alone.get() or (in_call is not None and not in_call.is_own):
+        return True
+    # By the stack, so that it holds where no callback is watching too.
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(code.co_name == "prepare_data" and code.co_filename.endswith("data_connector.py") for code in callers)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _LONGEST_NAME = 96
 _POSITION = struct.Struct(f"<qqq?ddd16s{_LONGEST_NAME}s")
-_PULSE = struct.Struct("<qqq???")
+_PULSE = struct.Struct("<qqq????")
 _CHECKSUM = struct.Struct("<I")
 _PULSE_AT = _POSITION.size + _CHECKSUM.size
 _SIZE = _PULSE_AT + _PULSE.size + _CHECKSUM.size
@@ -40,6 +40,8 @@ class Pulse(NamedTuple):
     waiting: bool = False
     debugging: bool = False
     overdue: bool = False
+    #: Whether its stack shows a wait, where `waiting` also goes by the counts of collectives.
+    blocked: bool = False
 
 
 class Heartbeat(NamedTuple):

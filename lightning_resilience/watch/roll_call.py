@@ -16,6 +16,8 @@ from lightning_resilience.watch.store import StoreLink
 REMINDER_INTERVAL = 30.0
 _STORE_PATIENCE = 5.0
 
+_unanswered: dict[str, str] = {}
+
 
 class Roll(NamedTuple):
     #: Unique to this call of this attempt, so that no key of an earlier one is ever read.
@@ -48,6 +50,7 @@ def call_roll(
     own = solo_roll(notice)
     answers = {0: {"nonce": "", "node": node_identity(), "process": own.processes[0]}}
     missing = list(range(1, world_size))
+    store.put("roll-missing", json.dumps(missing).encode())
     store.put("roll", own.token.encode())
     reminders = 0
     for waited in polls(seconds):
@@ -55,7 +58,10 @@ def call_roll(
         for rank, data in zip(missing, found or [], strict=False):
             if data and (answer := json.loads(data))["token"] == own.token:
                 answers[rank] = answer
-        missing = [rank for rank in missing if rank not in answers]
+        still_missing = [rank for rank in missing if rank not in answers]
+        if still_missing != missing:
+            missing = still_missing
+            store.put("roll-missing", json.dumps(missing).encode())
         if not missing:
             break
         _check_alive(store, known, name)
@@ -69,7 +75,7 @@ def call_roll(
     for rank, answer in answers.items():
         nodes.setdefault(answer["node"], {})[rank] = answer["process"]
     for rank, answer in answers.items():
-        welcome = {"nonce": answer["nonce"], "processes": nodes[answer["node"]], "notice": notice}
+        welcome = {"token": own.token, "nonce": answer["nonce"], "processes": nodes[answer["node"]], "notice": notice}
         store.put(f"welcome/{rank}", json.dumps(welcome).encode())
     store.put("roll-closed", own.token.encode())
     store.get(["roll"])  # returns once the store has taken the welcomes
@@ -78,7 +84,8 @@ def call_roll(
 
 def answer_roll(store: StoreLink, rank: int, seconds: float, known: Mapping[int, ProcessId], name: str) -> Roll:
     """The side of every other rank."""
-    nonce, token, reminders = secrets.token_hex(8), "", 0
+    # A rank that gives up and tries again keeps its nonce: rank 0 may have counted its first answer meanwhile.
+    nonce, token, reminders = _unanswered.setdefault(store.namespace, secrets.token_hex(8)), "", 0
     rank_zero_is_calling = False
 
     def speaks(occasion: object) -> bool:
@@ -94,7 +101,8 @@ def answer_roll(store: StoreLink, rank: int, seconds: float, known: Mapping[int,
         if values is not None:
             if values[1] and (welcome := json.loads(values[1]))["nonce"] == nonce:
                 processes = {int(peer): ProcessId(*ids) for peer, ids in welcome["processes"].items()}
-                return Roll(bytes.fromhex(token).hex(), processes, welcome["notice"])
+                del _unanswered[store.namespace]
+                return Roll(bytes.fromhex(welcome["token"]).hex(), processes, welcome["notice"])
             rank_zero_is_calling = rank_zero_is_calling or values[0] != values[2]
             if values[0].decode() != token:
                 token = values[0].decode()
@@ -106,7 +114,9 @@ def answer_roll(store: StoreLink, rank: int, seconds: float, known: Mapping[int,
             reminders += 1
             if speaks(reminders):
                 say(reminder(name, [0], waited, seconds))
-    raise RanksMissing([0], speaks=speaks("last"))
+    listed = store.get(["roll-missing"]) if rank_zero_is_calling else None
+    others = [peer for peer in json.loads(listed[0]) if peer != rank] if listed else []
+    raise RanksMissing(others or [0], speaks=speaks("last"))
 
 
 def _check_alive(store: StoreLink, known: Mapping[int, ProcessId], name: str) -> None:

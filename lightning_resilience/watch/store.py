@@ -59,6 +59,7 @@ class StoreLink:
 
     def __init__(self, open_store: Callable[[], Any], namespace: str = "call") -> None:
         self._open_store = open_store
+        self.namespace = namespace
         self._prefix = f"lightning_resilience/{namespace}/"
         self._late: Future[Any] | None = None
         self._lost_at: float | None = None

@@ -165,14 +165,19 @@ class Watchdog:
         # The stack misses a wait on an asynchronous operation; being ahead of a peer reveals it.
         others = [page.read() for page in self._node.pages.values()] + [p.heartbeat for p in self._peers.values()]
         ahead = collectives == beat.pulse.collectives and any(o and o.pulse.collectives < collectives for o in others)
-        waiting = ahead or collective_in(frames) is not None or self._device_is_busy()
+        blocked = collective_in(frames) is not None
+        waiting = ahead or blocked or self._device_is_busy()
         self._beat += 1
-        pulse = Pulse(self._beat, beat.position.progress, collectives, waiting, in_debugger(frames))
+        pulse = Pulse(self._beat, beat.position.progress, collectives, waiting, in_debugger(frames), blocked=blocked)
         self.own.advance(Heartbeat(beat.position, pulse), seconds)
         page.write_pulse(pulse._replace(overdue=self.own.overdue))
         self._count_as_overdue(self.own.overdue)
+        self.publish()
+
+    def publish(self) -> None:
+        """Pass this rank's page on to the other hosts."""
         if (store := self._board.store) and store.answers:
-            store.put(self._board.store_key(f"pulse.{self._rank}"), page.raw())
+            store.put(self._board.store_key(f"pulse.{self._rank}"), self._node.pages[self._rank].raw())
 
     def _count_as_overdue(self, overdue: bool) -> None:
         if self._board.store and overdue != self._counted_as_overdue:

@@ -56,6 +56,9 @@ BAD = {
     "an empty file": (b"", "not a zip or tar archive"),
     "zeros": (bytes(2000), "not a zip or tar archive"),
     "a truncated tar": (tar_of({"a": os.urandom(90_000)})[:50_000], "can't be unpacked"),
+    "a tar cut inside a header": (tar_of(FILES, "")[:1100], "can't be unpacked"),
+    "a tar with a damaged header": (tar_of(FILES, "").replace(b"set/deep", b"SET/DEEP"), "can't be unpacked"),
+    "a wrong gzip checksum": (tar_of(FILES)[:-8] + bytes(8), "can't be unpacked"),
     "a damaged zip": (zip_of({"a": b"x" * 999}).replace(b"\xab\xa8", b"\0\0"), "can't be unpacked"),
     "a file where a folder must be": (zip_of({"a": b"", "a/b": b""}), "can't be unpacked"),
     "zip: parent": (zip_of({"../../../../out": b"x"}), "outside its folder"),
@@ -85,8 +88,10 @@ def test_a_bad_archive_is_refused_and_nothing_is_left(web, tmp_path, cached_file
 
 
 def test_an_html_page_is_not_cached_under_an_archives_name(web, cached_files):
-    web.body = b"<html>Too many users have downloaded this file</html>"
+    web.body = b"<!-- quota --><html>Too many users have downloaded this file</html>"
     with pytest.raises(FetchError, match="an HTML page"):
         fetch(web.url.replace(".bin", ".tar.gz"))
     assert cached_files() == []
-    assert fetch(web.url.replace(".bin", ".html")).read_bytes() == web.body
+    assert fetch(web.url).read_bytes() == web.body
+    web.body = zip_of(FILES)
+    assert (fetch(web.url, extract=True) / "set/a.txt").exists()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import traceback
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
@@ -218,3 +219,25 @@ def test_a_terminal_gets_a_bar(web):
     os.close(screen)
     os.close(terminal)
     assert "\r[resilience] data.bin: " in shown and "B/s" in shown
+
+
+def test_a_redirects_signature_is_kept_and_other_characters_are_escaped(web):
+    web.plan = [(302, {"Location": "/cdn?name=%27%27f&credential=a%2Fb%7Ec"})]
+    assert fetch(web.url + " é?sig=a%2Fb").read_bytes() == web.body
+    paths = [request.path for request in web.requests]
+    assert paths == ["/data.bin%20%C3%A9?sig=a%2Fb", "/cdn?name=%27%27f&credential=a%2Fb%7Ec"]
+
+
+def test_the_error_that_the_caller_is_handling_does_not_decide_about_retries(web, capsys):
+    web.plan = [404, "reset"]
+    try:
+        urllib.request.urlopen(web.url)
+    except urllib.error.HTTPError:
+        assert fetch(web.url).read_bytes() == web.body
+    capsys.readouterr()
+    try:
+        raise ConnectionError
+    except ConnectionError:
+        with pytest.raises(FetchError, match="FileNotFoundError"):
+            fetch("/no/such/file")
+    assert "trying again" not in capsys.readouterr().err

@@ -3,6 +3,7 @@ import pickle
 import random
 import threading
 import urllib.request
+from pathlib import Path
 
 import boto3
 import fsspec
@@ -133,6 +134,7 @@ def test_a_url_that_cannot_work_gets_its_cause_and_a_remedy(cached_files, url, m
     ("make", "message"),
     [
         (lambda: fetch(""), "not empty"),
+        (lambda: fetch(Path("http://me:pw@host/x")), "^url looks like a URL that lacks its"),
         (lambda: fetch("/x", "abc"), "64 hexadecimal digits"),
         (lambda: fetch("/x", retries=-1), "retries must be"),
         (lambda: fetch("/x", read_timeout=0), "read_timeout must be above 0"),
@@ -156,6 +158,8 @@ def test_an_artifact_can_be_pickled_and_shows_no_secret():
     ("text", "expected"),
     [
         ("ftp://me:p@ss@host/x", "ftp://***@host/x"),
+        ("https://host/x?name*=UTF-8''f.bin&sig=abc failed", "https://host/x?*** failed"),
+        ("https://me:a/b@c@host/x", "https://***@host/x"),
         ("https://me:a/b@host/x", "https://***@host/x"),
         ("url='https://host/x?opaque'", "url='https://host/x?***'"),
         (
@@ -185,3 +189,10 @@ def test_other_libraries_errors_are_told_apart(web):
     by_urllib = [error_of(lambda: urllib.request.urlopen(web.url)) for _ in range(3)]
     assert [will_pass(error) for error in by_requests + by_urllib] == [True, True, True, False, True, True, False]
     assert not will_pass(error_of(lambda: random.choice([])))
+
+
+@pytest.mark.parametrize("url", ["ftp://me:TOPSECRET/x@127.0.0.1:99999/a", "http://me:a/b@TOPSECRET@127.0.0.1:99999/a"])
+def test_a_password_that_breaks_its_url_is_not_quoted_back(url, capsys):
+    with pytest.raises(FetchError) as caught:
+        fetch(url, retries=0)
+    assert "TOPSECRET" not in str(caught.value) + capsys.readouterr().err

@@ -74,8 +74,10 @@ def serve(address):
                     listener.close()
                     return request
             elif request["do"] == "poll":  # without reaping, as a launcher that is slow to look
-                ended = os.waitid(os.P_PID, request["pid"], os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                answer = ended and ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)
+                answer = -signal.SIGKILL  # for a launcher's last question, after its job was cleaned up
+                with suppress(ChildProcessError):
+                    ended = os.waitid(os.P_PID, request["pid"], os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                    answer = ended and ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)
             else:
                 answer = clean_up(request["patience"])
             with suppress(OSError):

@@ -132,3 +132,20 @@ fit(callbacks=[At("on_validation_start", lambda trainer: note(Artifact(URL, requ
 """
     run = job(script(web, text), use="callback", launcher="hosts", hosts=[0, 1]).run()
     assert (run.statuses, sizes(run), len(web.requests)) == ([0, 0], [[None]] * 2, 2)
+
+
+def test_an_earlier_failure_on_rank_zero_is_not_replayed_to_the_others(job, web):
+    web.plan = [404]
+    text = """
+def alone(trainer):
+    try:
+        fetch(URL)
+    except FetchError:
+        record("failed")
+def together(trainer):
+    time.sleep(2 * (RANK == 0))
+    note(fetch(URL))
+fit(callbacks=[At("on_train_batch_start", alone, rank=0, step=2), At("on_train_batch_start", together, step=8)])
+"""
+    run = job(script(web, text)).run()
+    assert (len(run.events("failed")), run.incidents, sizes(run)) == (1, [], [[len(web.body)]] * 2)

@@ -156,3 +156,14 @@ def test_the_switch_turns_everything_off(job, unbroken):
     ).run()
     assert (run.faults_fired, run.said, run.results()) == (1, "", unbroken(run))
     assert not (run.folder / "resilience").exists()
+
+
+def test_a_rank_on_another_host_that_has_left_the_call_has_not_hung(job):
+    script = """
+        def export(trainer):
+            with phase("export"):
+                time.sleep(4)
+        fit(callbacks=[At("on_fit_end", export, rank=0)])
+    """
+    run = job(script, use="callback", launcher="hosts", hosts=[0, 1], timeouts={"teardown": 2}).run()
+    assert_undisturbed(run)

@@ -269,3 +269,41 @@ record("got", value=rank_zero_first(from_pretrained, name="weights"))
     run = job(IMPORTS + script, launcher="torchrun", ranks=3).run()
     assert (run.status, len(web.requests), values(run, "got")) == (0, 3, [[len(web.body)]] * 3)
     assert "rank_zero_first(from_pretrained) failed (HTTP 503); trying again" in run.said
+
+
+def test_the_first_barrier_before_fit_can_be_tried_again(job):
+    script = """
+if RANK == 1:
+    gate()
+if RANK == 2:
+    try:
+        barrier("ready", timeout=0.5)
+    except BarrierError as error:
+        record("caught", value=str(error))
+        gate("again")
+barrier("ready")
+record("passed")
+"""
+    run = job(IMPORTS + script, launcher="torchrun", ranks=3).start().wait_for("caught", rank=2)
+    run.open_gate()
+    run.wait_until(lambda: list(run.folder.glob("scratch/0/*/arrival.1"))).open_gate("again")
+    assert (run.wait().status, len(run.events("passed", None))) == (0, 3)
+    assert "rank 1 did not arrive" in run.events("caught", 2)[0]["value"]
+
+
+def test_a_call_on_one_rank_alone_is_an_error_once_the_others_are_stuck(job):
+    script = "in_fit(lambda: RANK == 0 and run_on_rank_zero(time.time))"
+    run = job(IMPORTS + script, use="callback").run()
+    assert (run.status, run.verdicts) == (1, [("exception", [0])])
+    assert "rank 1 went on to a collective instead" in run.incidents[0]["summary"]
+
+
+def test_prepare_data_is_on_its_own_without_the_callback_too(job):
+    script = """
+class Model(Toy):
+    def prepare_data(self):
+        record("got", value=rank_zero_first(lambda: 7))
+fit(Model)
+"""
+    run = job(IMPORTS + script, use="stock").run()
+    assert (run.status, values(run, "got")) == (0, [[7], []])
