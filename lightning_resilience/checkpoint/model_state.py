@@ -9,6 +9,7 @@ from torchmetrics import Metric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_resilience.plain import SMALL_TENSOR_BYTES, Packed, is_ordinary, pack, unpack
+from lightning_resilience.watch.torch_private import own_buffers
 
 #: The most that one step copies.
 CAP_BYTES = 4 * 2**20
@@ -55,7 +56,7 @@ class ModelState:
         self._buffers = {
             f"{name}.{attribute}".lstrip("."): (module, attribute)
             for name, module in modules.items()
-            for attribute in module._buffers
+            for attribute in own_buffers(module)
         }
         self._metrics = {name: module for name, module in modules.items() if isinstance(module, Metric)}
         # Some metrics count in plain attributes, as `RunningMean` does.
@@ -68,7 +69,7 @@ class ModelState:
         """Copy the small buffers, the large ones in `changing`, and the metrics, as far as the cap allows."""
         room, buffers, metrics, left_out = CAP_BYTES, {}, {}, []
         for name, (module, attribute) in self._buffers.items():
-            buffer = module._buffers.get(attribute)
+            buffer = own_buffers(module).get(attribute)
             if buffer is None or not is_ordinary(buffer):
                 continue
             size = buffer.nbytes

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
-from lightning_resilience.diagnosis.stacks import Frame, parse_traceback
+from lightning_resilience.diagnosis.stacks import Frame, parse_traceback, waits_for_loader
 from lightning_resilience.redaction import redact
 
 # The errors that a rank gets because *another* rank is gone or late.
@@ -94,6 +94,8 @@ def describe_exception(exception: BaseException, *, has_peers: bool) -> tuple[Er
     if "Original Traceback" in message:  # torch passes on a DataLoader worker's error as text
         frames += parse_traceback(message)
         headline = message.rpartition("\n")[2].removeprefix(f"{name}: ") + " (in a DataLoader worker)"
+    elif waits_for_loader(frames) and isinstance(exception, ConnectionError | EOFError | FileNotFoundError):
+        headline += " (a DataLoader worker died while handing over a batch)"
     text = redact("".join(details.format()).rstrip()[-2 * _LONGEST_TRACEBACK :])[-_LONGEST_TRACEBACK:]
     relayed = hasattr(exception, "relayed_from_rank")
     error = Error(

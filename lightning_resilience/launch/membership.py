@@ -34,6 +34,7 @@ from lightning_resilience.watch.stack_dumps import enable_dumps
 from lightning_resilience.watch.store import StoreLink, connect, host_store
 
 _PARENT_VARIABLE = "LIGHTNING_RESILIENCE_RANK_ZERO"
+_TIME_TO_COUNT = 3.0
 _BAD_INPUT = {"OSError": OSError, "ValueError": ValueError}
 
 # What lasts from one Trainer call of this process to the next.
@@ -82,30 +83,35 @@ class Membership:
 
     def retire_folder(self, *, fitting: bool) -> None:
         """On each rank after a healthy call: the same command is to start anew, and the checkpoints can go."""
-        keeps_for_restart = fitting and self.supervisor.store_address is not None
-        if keeps_for_restart:
-            atexit.register(self._remove_checkpoints_once_all_end_well)
+        address, board = self.supervisor.store_address, self.board
+        if fitting and address:  # not a method: a sweep's thousand handlers must not each keep a board's files open
+            atexit.register(
+                _remove_once_all_end_well, self.folder, address, board.store_key("ended-well"), board.world_size
+            )
         if self.board.rank != 0:
             return
         try:
             if fitting or not self.folder.newest():
                 self.folder.mark_finished()
-            if fitting and not keeps_for_restart:
+            if fitting and not address:
                 self.folder.remove_checkpoints()
         except OSError as error:
             say(f"the run could not be marked as finished, so the same command may resume it: {error}")
 
-    def _remove_checkpoints_once_all_end_well(self) -> None:
-        """Until then, a restart must be able to skip the training that is finished."""
-        if aftermath.script_ended_well() is False or Departure.declared_here or not self.supervisor.store_address:
-            return
-        store = StoreLink(partial(connect, *self.supervisor.store_address))
-        key = self.board.store_key("ended-well")
-        store.add(key, 1)
-        if store.get([key]) == [str(self.board.world_size).encode()]:
-            with suppress(OSError):
-                self.folder.remove_checkpoints()
-        store.close()
+
+def _remove_once_all_end_well(folder: RunFolder, address: tuple[str, int], key: str, world_size: int) -> None:
+    """Until then, a restart must be able to skip the training that is finished."""
+    if aftermath.script_ended_well() is False or Departure.declared_here:
+        return
+    store = StoreLink(partial(connect, *address))
+    store.add(key, 1)
+    for _ in polls(_TIME_TO_COUNT):
+        if (count := store.get([key])) is not None:
+            if int(count[0] or 0) == world_size:
+                with suppress(OSError):
+                    folder.remove_checkpoints()
+            break
+    store.close()
 
 
 def join(

@@ -118,7 +118,7 @@ class Response:
 
     def _await_departure(self) -> None:
         while not self._may_go.is_set():
-            with suppress(SystemExit, KeyboardInterrupt):
+            with suppress(BaseException):  # from a signal handler, ours or another's
                 self._may_go.wait()
         self._stop_taken = True
 

@@ -125,6 +125,7 @@ class Session:
         response.signals.install(response.watchdog.wakeup_descriptor, patches)
         internals.take_over_signals(trainer, response.signals.adopt, response.signals.reassert, patches)
         internals.pause_child_observer(self._lasting)
+        torch_private.report_dead_workers_once(self._lasting)
 
     def _place(self) -> Place:
         trainer = self._trainer

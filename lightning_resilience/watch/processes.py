@@ -68,6 +68,13 @@ def die_with_parent(parent: int) -> None:
             os._exit(1)
 
 
+def signal_main_thread(pid: int, number: int) -> None:
+    """Any thread may take a signal to the process, and the main one would run on meanwhile."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "tgkill") or libc.tgkill(pid, pid, number):
+        os.kill(pid, number)
+
+
 def adopt_orphans() -> None:
     """Stay the ancestor of everything that our children start, so that it can be cleaned up."""
     if sys.platform == "linux":

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from lightning_resilience.diagnosis.stacks import Frame, loads_a_batch, parse_dump, waits_for_loader
 from lightning_resilience.patches import Patches
+from lightning_resilience.watch.processes import signal_main_thread
 
 # Ignored by default, so it harms no process that has stopped listening.
 _DUMP_SIGNAL = signal.SIGURG
@@ -47,7 +48,7 @@ def request_stack(pid: int, path: Path, *, wake: bool = True) -> tuple[Frame, ..
     """The main thread's stack of a process that dumps to `path`."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(0, os.SEEK_END)
-        os.kill(pid, _DUMP_SIGNAL)
+        signal_main_thread(pid, _DUMP_SIGNAL)
         if wake:
             os.kill(pid, signal.SIGCONT)
         dump, give_up = b"", time.monotonic() + _PATIENCE

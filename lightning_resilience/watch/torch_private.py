@@ -12,6 +12,7 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data._utils import signal_handling
 
 from lightning_resilience.patches import Patches
 
@@ -77,6 +78,16 @@ def _set_timeout(group: Any, timeout: timedelta) -> None:
         distributed_c10d._world.pg_map[group][1].set_timeout(timeout)
 
 
+def report_dead_workers_once(patches: Patches) -> None:
+    """torch raises from its SIGCHLD handler, also into the handling of the error that the same death has caused."""
+
+    def check(original: Callable[[], None]) -> None:
+        if sys.exc_info()[1] is None:
+            original()
+
+    patches.around(signal_handling, "_error_if_any_worker_fails", check)
+
+
 def no_collectives() -> AbstractContextManager[object]:
     """Makes any collective in this thread raise, where it would otherwise wait for ranks that never join it."""
     return _NoCollectives()  # type: ignore[no-untyped-call]
@@ -87,6 +98,11 @@ class _NoCollectives(TorchDispatchMode):
         if "c10d" in func.namespace:
             raise RuntimeError("it communicates with other ranks")
         return func(*args, **(kwargs or {}))
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's live table of buffers, which also lists those that are None for now."""
+    return module._buffers
 
 
 def write_counts(tensors: Sequence[torch.Tensor]) -> list[int]:

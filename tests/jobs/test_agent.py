@@ -209,3 +209,16 @@ def test_a_successful_exit_from_the_handler_is_no_failure(job):
     """
     run = job(script, faults=[fault("raise", None, 8)]).run()
     assert (run.status, run.faults_fired, run.attempts, run.incidents, run.said) == (0, 2, 1, [], "")
+
+
+def test_a_long_sweep_keeps_no_descriptor_or_thread_for_each_fit(job):
+    script = """
+        import gc, psutil, threading
+        for trial in range(6):
+            fit(max_steps=1, limit_val_batches=0)
+            gc.collect()
+            record("held", value=[psutil.Process().num_fds(), threading.active_count()])
+    """
+    run = job(script).run()
+    held = [event["value"] for event in run.events("held")]
+    assert (run.status, run.checkpoints, held[-1]) == (0, [], held[1])
