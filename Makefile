@@ -19,6 +19,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/failures.py
 	$(BIN)/python benchmarks/download.py
+	$(BIN)/python benchmarks/buffers.py
 
 # torch goes first and pinned, so that no other package picks its version.
 $(INSTALLED): pyproject.toml

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
         run_on_rank_zero,
     )
     from lightning_resilience.plugins.strategy import ResilientDDP
+    from lightning_resilience.sync.buffer_policy import BufferSync
     from lightning_resilience.watch.phases import phase
     from lightning_resilience.watch.timeouts import Timeouts
 
 __all__ = [
     "Artifact",
     "BarrierError",
+    "BufferSync",
     "FetchError",
     "ResilienceCallback",
     "ResilientDDP",
@@ -39,6 +41,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Artifact": "plugins.functions",
     "BarrierError": "plugins.functions",
+    "BufferSync": "sync.buffer_policy",
     "FetchError": "artifacts.errors",
     "ResilienceCallback": "plugins.callback",
     "ResilientDDP": "plugins.strategy",

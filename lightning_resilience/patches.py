@@ -20,19 +20,10 @@ class Patches:
         self.on_undo(partial(delattr, target, name) if own is _ABSENT else partial(setattr, target, name, own))
 
     def before(self, target: object, name: str, action: Callable[[], object]) -> None:
-        def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            action()
-            return original(*args, **kwargs)
-
-        self.around(target, name, wrapper)
+        self.around(target, name, partial(_act_before, action))
 
     def after(self, target: object, name: str, action: Callable[[], object]) -> None:
-        def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            action()
-            return result
-
-        self.around(target, name, wrapper)
+        self.around(target, name, partial(_act_after, action))
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
@@ -40,3 +31,14 @@ class Patches:
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+
+def _act_before(action: Callable[[], object], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    action()
+    return original(*args, **kwargs)
+
+
+def _act_after(action: Callable[[], object], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    action()
+    return result

@@ -3,7 +3,8 @@
 import copy
 import io
 import pickle
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +13,8 @@ import torch
 Packed = tuple[str, tuple[int, ...], bytes]
 
 SMALL_TENSOR_BYTES = 64 * 1024
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_CHECKSUM_BLOCK = 2**20
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -31,6 +34,23 @@ def reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The tensor's bytes as a flat tensor of another type."""
     flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
     return (flat if flat.stride() == (1,) else flat.new_empty(flat.shape).copy_(flat)).view(dtype)
+
+
+def fingerprints(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, int]:
+    """A checksum of each tensor's contents. Version counters would miss writes through `.data`."""
+    sums = {}
+    for name, tensor in named:
+        if is_ordinary(tensor):
+            words = reinterpret(tensor, _INTEGER_OF_SIZE[tensor.element_size()])
+            if words.element_size() < 4:
+                words = torch.cat([words, words.new_zeros(-len(words) % 4)]).view(torch.int32)
+            # Weighted by position, or a mask that moves or a permutation would go unseen.
+            weights = torch.arange(
+                1, 2 * min(len(words), _CHECKSUM_BLOCK) + 2, 2, dtype=words.dtype, device=words.device
+            )
+            blocks = [(block * weights[: len(block)]).sum(dtype=words.dtype) for block in words.split(_CHECKSUM_BLOCK)]
+            sums[name] = torch.stack(blocks)
+    return {name: zlib.crc32(blocks.cpu().numpy().tobytes()) for name, blocks in sums.items()}
 
 
 def pack(tensor: torch.Tensor) -> Packed:

@@ -2,25 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_resilience.plain import SMALL_TENSOR_BYTES, is_ordinary, reinterpret
+from lightning_resilience.plain import SMALL_TENSOR_BYTES, fingerprints, is_ordinary
 from lightning_resilience.watch.torch_private import write_counts
 
 MOST_RESTLESS_BYTES = 64 * 2**20
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
-
-
-def fingerprints(named: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
-    """A checksum of each tensor's contents. Version counters would miss writes through `.data`."""
-    sums = {}
-    for name, tensor in named:
-        if is_ordinary(tensor):
-            words = reinterpret(tensor, _INTEGER_OF_SIZE[tensor.element_size()])
-            sums[name] = words.sum(dtype=None if words.dtype is torch.uint8 else words.dtype)
-    return {name: int(total) for name, total in sums.items()}
 
 
 def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> set[str]:

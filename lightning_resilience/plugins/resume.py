@@ -13,7 +13,6 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Mod
 
 from lightning_resilience import plain
 from lightning_resilience.checkpoint import rng
-from lightning_resilience.checkpoint.changes import fingerprints
 from lightning_resilience.checkpoint.saved_state import SavedState
 from lightning_resilience.console import say
 from lightning_resilience.patches import Patches
@@ -84,7 +83,7 @@ class Resume:
         # The hooks at the start of training and of the epoch run again, because they set things that no checkpoint
         # holds. What they do to the things that it does hold is then undone.
         small, progress = state.capture_small(), state.progress.capture()
-        weights = fingerprints(trainer.lightning_module.named_parameters())
+        weights = plain.fingerprints(trainer.lightning_module.named_parameters())
         with self._as_of_epoch(loop["train_loader_epoch"]):
             fit_loop.setup_data()
         fit_loop.reset()
@@ -94,7 +93,7 @@ class Resume:
         if saved.moment != "finished":
             fit_loop.on_advance_start()
         state.progress.restore(progress)
-        if fingerprints(trainer.lightning_module.named_parameters()) != weights:
+        if plain.fingerprints(trainer.lightning_module.named_parameters()) != weights:
             internals.reload_weights(trainer, str(self._path))
         state.restore_small(small)
         if changed := state.modes.restore(loop["modes"]):

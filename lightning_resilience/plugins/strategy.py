@@ -2,11 +2,14 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience.checkpoint.identity import digest
 from lightning_resilience.console import say
@@ -14,10 +17,21 @@ from lightning_resilience.launch import handover, invocation
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.callback import ResilienceCallback, is_enabled
+from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy, choose_policy
+from lightning_resilience.sync.buffers import BufferSyncer
 from lightning_resilience.sync.uneven import UnevenPolicy, check_policy
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts
 
 _PRELOAD = ["lightning.pytorch", "torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks"]
+
+
+def _batch_size(batch: object) -> int | None:
+    """The length of the batch's first tensor."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.dim() else None
+    if isinstance(batch, Mapping) or is_dataclass(batch):
+        batch = list((batch if isinstance(batch, Mapping) else vars(batch)).values())
+    return next(filter(None, map(_batch_size, batch)), None) if isinstance(batch, list | tuple) else None
 
 
 class ResilientDDP(DDPStrategy):
@@ -30,6 +44,8 @@ class ResilientDDP(DDPStrategy):
         timeouts: The deadlines that you want to choose yourself.
         max_restarts: How many restarts in a row may make no progress. 0 starts no agent. Under torchrun, its
             `--max-restarts` counts instead.
+        buffer_sync: How buffers are kept equal across ranks: "auto", "every_step", "before_eval", "never" or a
+            `BufferSync`.
         uneven_batches: What happens when ranks have different numbers of training batches: "stop" ends the epoch
             with the shortest, and "raise" fails at once.
         **ddp_args: Passed to `DDPStrategy`.
@@ -40,6 +56,7 @@ class ResilientDDP(DDPStrategy):
         *,
         timeouts: Timeouts | None = None,
         max_restarts: int = 3,
+        buffer_sync: NamedPolicy | BufferSync = "auto",
         uneven_batches: UnevenPolicy = "stop",
         **ddp_args: Any,
     ) -> None:
@@ -48,10 +65,51 @@ class ResilientDDP(DDPStrategy):
         if max_restarts < 0:
             raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}.")
         check_policy(uneven_batches)
-        super().__init__(**ddp_args)
+        self._buffer_policy = choose_policy(buffer_sync, ddp_args)
+        # Its collectives are on the default group, where DDP may have been given another.
+        self._syncs_buffers_itself = "process_group" not in ddp_args and (is_enabled() or self._buffer_policy != "auto")
+        super().__init__(
+            **ddp_args, forward_sync_buffers=not self._syncs_buffers_itself and self._buffer_policy != "never"
+        )
+        self._buffer_syncer: BufferSyncer | None = None
+        self._hooked_loop: object = None
         self._uneven_batches = uneven_batches
         self._resilience_timeouts = check_timeouts(timeouts)
         self._max_restarts = max_restarts
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if self._syncs_buffers_itself and isinstance(self.model, DistributedDataParallel) and self.world_size > 1:
+            ignored = self.model.parameters_to_ignore
+            self._buffer_syncer = BufferSyncer(self.model.module, self._buffer_policy, ignored, self.root_device)
+
+    def _hook_into_loops(self, trainer: Trainer) -> None:
+        """Once, and under the wrappers that each Trainer call puts on and takes off again."""
+        if trainer.fit_loop is not self._hooked_loop:
+            self._hooked_loop = trainer.fit_loop
+            # After the evaluation's first hooks, which may have swapped an averaged model in.
+            Patches().after(trainer.fit_loop.epoch_loop.val_loop, "on_run_start", self._before_evaluation)
+            Patches().before(trainer.fit_loop, "on_advance_end", self._at_epochs_end)
+
+    def _before_evaluation(self) -> None:
+        if self._buffer_syncer:
+            self._buffer_syncer.before_evaluation()
+
+    def _at_epochs_end(self) -> None:
+        if self._buffer_syncer:
+            self._buffer_syncer.at_epochs_end()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if (syncer := self._buffer_syncer) is None:
+            return super().training_step(*args, **kwargs)
+        syncer.before_training_step(_batch_size(args[0]))
+        output = super().training_step(*args, **kwargs)
+        syncer.after_forward(all_reduce_follows=bool(getattr(self.model, "require_forward_param_sync", True)))
+        return output
+
+    def teardown(self) -> None:
+        self._buffer_syncer = None
+        super().teardown()
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
@@ -59,6 +117,7 @@ class ResilientDDP(DDPStrategy):
 
     def _launch(self, original: Callable[..., Any], /, *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         self._prepare(trainer)
+        self._hook_into_loops(trainer)
         return original(*args, trainer=trainer, **kwargs)
 
     def _prepare(self, trainer: Trainer) -> None:

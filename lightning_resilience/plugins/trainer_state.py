@@ -19,6 +19,7 @@ from lightning_resilience.checkpoint.data_position import Milestones, generators
 from lightning_resilience.checkpoint.model_state import ModelState, apply_to_state_dict
 from lightning_resilience.checkpoint.modes import Modes
 from lightning_resilience.plugins import internals
+from lightning_resilience.sync.buffers import BufferSyncer
 from lightning_resilience.watch.torch_private import has_live_workers, no_collectives
 
 
@@ -55,6 +56,7 @@ class TrainerState:
         self._stateful_callbacks = [
             callback for callback in internals.callbacks(trainer) if _overrides(callback, "state_dict")
         ]
+        self._buffer_syncer: BufferSyncer | None = getattr(trainer.strategy, "_buffer_syncer", None)
         self._generators: list[torch.Generator] = []
 
     @property
@@ -77,6 +79,7 @@ class TrainerState:
             "logged values": internals.capture_logged_values(self.trainer),
             "latest values": internals.capture_latest_values(self.trainer),
             "milestones": self.milestones.recorded,
+            "buffer sync": self._buffer_syncer.state() if self._buffer_syncer else None,
             "initial seed": self.initial_seed,
         }
 
@@ -86,6 +89,8 @@ class TrainerState:
         self.model_state.restore(state, self.device)
         internals.restore_logged_values(self.trainer, state["logged values"])
         internals.restore_latest_values(self.trainer, state["latest values"])
+        if self._buffer_syncer and state["buffer sync"]:
+            self._buffer_syncer.load_state(state["buffer sync"])
         if own:
             rng.restore(state["random numbers"], self.device, self._generators)
 

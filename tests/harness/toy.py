@@ -165,8 +165,15 @@ def make_trainer(callbacks=(), ddp=None, callback=None, **arguments):
         *callbacks,
         *(FaultInjector(**fault, marker_dir=FOLDER / "faults") for fault in SETTINGS.get("faults", ())),
     ]
-    strategy = pl.strategies.DDPStrategy(**(ddp or {})) if ranks > 1 else "auto"
+    stock_arguments = {name: value for name, value in (ddp or {}).items() if name != "buffer_sync"}
+    strategy = pl.strategies.DDPStrategy(**stock_arguments) if ranks > 1 else "auto"
     if use == "strategy":
+        # The results are compared with stock DDP's, on every rank.
+        ddp = (
+            ddp
+            if {"buffer_sync", "forward_sync_buffers"} & set(ddp or {})
+            else {"buffer_sync": "every_step", **(ddp or {})}
+        )
         strategy = ResilientDDP(timeouts=timeouts, max_restarts=SETTINGS.get("max_restarts", 3), **(ddp or {}))
     if use == "callback" or (callback and use != "stock"):
         callbacks.append(ResilienceCallback(**{"timeouts": timeouts, **(callback or {})}))

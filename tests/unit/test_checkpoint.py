@@ -209,3 +209,12 @@ def test_a_run_record_that_cannot_be_read_is_an_error(tmp_path, text, message):
 def test_a_url_is_refused_as_the_runs_folder():
     with pytest.raises(ValueError, match="Give a local, writable folder"):
         check_writable("s3://bucket/logs")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64])
+def test_a_fingerprint_sees_values_move(dtype):
+    masks = [*torch.eye(7).to(dtype), torch.zeros(7, dtype=dtype)]
+    assert len(set(plain.fingerprints(enumerate(masks)).values())) == 8
+    assert plain.fingerprints([("a", masks[0]), ("b", masks[0][:0])]) == plain.fingerprints(
+        [("a", masks[0].clone()), ("b", masks[1][:0])]
+    )

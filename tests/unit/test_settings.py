@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from lightning_resilience import ResilienceCallback, ResilientDDP, Timeouts, phase
+from lightning_resilience import BufferSync, ResilienceCallback, ResilientDDP, Timeouts, phase
 from lightning_resilience.testing import FaultInjector
 from lightning_resilience.watch.timeouts import merge
 
@@ -26,6 +26,12 @@ def test_a_timeout_out_of_range_is_refused_by_name(value):
         (lambda: ResilientDDP(timeouts=60), "must be a Timeouts"),
         (lambda: ResilientDDP(max_restarts=-1), "0 or more"),
         (lambda: ResilientDDP(uneven_batches="pad"), "'stop' or 'raise'"),
+        (lambda: ResilientDDP(buffer_sync="always"), "buffer_sync must be one of"),
+        (lambda: ResilientDDP(buffer_sync="never", broadcast_buffers=True), "means buffer_sync='every_step'"),
+        (lambda: BufferSync(every_n_samples=0), "every_n_samples must be"),
+        (lambda: BufferSync(values="mean"), "'rank_zero' or 'average'"),
+        (lambda: BufferSync(exclude="queue"), "list of buffer names"),
+        (lambda: BufferSync(exclude=["qeue"]).select(["queue"]), "excludes 'qeue', but the buffers are queue"),
         (lambda: ResilientDDP(max_restarts=1.5), "whole number"),
         (lambda: ResilienceCallback(timeouts={"setup": 1}), "must be a Timeouts"),
         (lambda: ResilienceCallback(Timeouts()), "dirpath must be a path"),
@@ -52,7 +58,8 @@ def test_a_phase_outside_a_trainer_call_only_runs_its_body():
         raise KeyError
 
 
-def test_the_callback_can_be_pickled():
+def test_the_strategy_and_the_callback_can_be_pickled():
+    assert isinstance(pickle.loads(pickle.dumps(ResilientDDP(buffer_sync=BufferSync()))), ResilientDDP)
     assert isinstance(pickle.loads(pickle.dumps(ResilienceCallback(timeouts=Timeouts(setup=1)))), ResilienceCallback)
 
 
