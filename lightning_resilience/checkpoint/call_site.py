@@ -5,12 +5,12 @@ Counting calls would not do: a script may skip the folds or the stages that it h
 
 import ast
 import functools
-import linecache
 import sys
 import traceback
 from pathlib import PurePath
 from typing import NamedTuple
 
+from lightning_resilience.diagnosis.source import syntax_tree
 from lightning_resilience.diagnosis.stacks import is_framework
 
 _MOST_ITEMS = 20
@@ -36,12 +36,8 @@ def find_call_site() -> CallSite:
 
 @functools.cache
 def _loop_variables(file: str) -> list[tuple[int, int, str]]:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # the file has been edited since it was run
-        return []
     found = []
-    for node in ast.walk(tree):
+    for node in ast.walk(syntax_tree(file)):
         if isinstance(node, ast.For | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
             targets = [node.target] if isinstance(node, ast.For) else [loop.target for loop in node.generators]
             names = [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
+from lightning_resilience.diagnosis.collectives import Call, Standing
 from lightning_resilience.diagnosis.stacks import Frame, parse_traceback, waits_for_loader
 from lightning_resilience.redaction import redact
 
@@ -26,7 +27,7 @@ Condition = Literal["responsive", "finished", "silent", "stopped", "exited"]
 class Alarm(NamedTuple):
     """Why the ranks were asked for evidence. `standstill` means that every rank is past its deadline."""
 
-    reason: Literal["error", "exit", "deadline", "standstill", "signal"]
+    reason: Literal["error", "exit", "deadline", "standstill", "deadlock", "signal"]
     rank: int
 
 
@@ -65,6 +66,10 @@ class Evidence:
     exit_status: int | None = None
     #: A request to stop that this rank received.
     signal: int | None = None
+    #: Its latest collectives, oldest first.
+    calls: tuple[Call, ...] = ()
+    standing: Standing | None = None
+    logged_keys: Sequence[str] = ()
 
     @property
     def raised(self) -> bool:
@@ -79,6 +84,8 @@ class Evidence:
         fields = json.loads(data)
         fields["frames"] = tuple(Frame(*frame) for frame in fields["frames"])
         fields["error"] = fields["error"] and Error(**fields["error"])
+        fields["calls"] = tuple(map(Call.decode, fields["calls"]))
+        fields["standing"] = fields["standing"] and Standing.decode(fields["standing"])
         return cls(**fields)
 
 

@@ -28,20 +28,23 @@ class Incident:
     restart_may_help: bool = True
     #: The `Timeouts` field whose default deadline fired.
     default_timeout: str | None = None
+    #: For a desync, each group of ranks with its collective and its lines.
+    details: list[str] = field(default_factory=list)
+    remedy: str | None = None
     #: One entry for each rank that anything is known about.
     ranks: list[dict[str, Any]] = field(default_factory=list)
 
     def headline(self) -> list[str]:
-        return [self.summary, *([f"  {self.line}"] if self.line else [])]
+        return [self.summary, *(f"  {line}" for line in (self.line, *self.details, self.remedy) if line)]
 
     def last_words(self, closing: str) -> list[str]:
         """The traceback comes first, because the last lines of a log are the ones that get read."""
         return [*([self.traceback] if self.traceback else []), *self.headline(), closing]
 
     def repeats(self, earlier: "Incident") -> bool:
-        """Whether both are the same exception at the same place."""
+        """Whether both are the same exception or desync at the same place."""
         same_place = (self.error_type, self.line) == (earlier.error_type, earlier.line)
-        return self.kind == earlier.kind == "exception" and same_place
+        return self.kind == earlier.kind and self.kind in ("exception", "desync") and same_place
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()

@@ -16,7 +16,11 @@ _FRAMEWORK = re.compile(
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(pudb|ipdb|_pydevd_bundle)/")
-_OUR_WAITS = {name: name for name in ("barrier", "run_on_rank_zero", "rank_zero_first")} | {"on_finish": "teardown"}
+_OUR_WAITS = {name: name for name in ("barrier", "run_on_rank_zero", "rank_zero_first")} | {
+    "on_finish": "teardown",
+    "_wait_until_all_skip": "a skipped step",
+}
+_WRAPPERS = ("watch/collective_log.py", "watch/pace.py", "plugins/stragglers.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -52,6 +56,10 @@ def format_stack(frames: Sequence[Frame]) -> str:
     )
 
 
+def is_installed(file: str) -> bool:
+    return _INSTALLED.search(file) is not None
+
+
 def is_framework(file: str) -> bool:
     installed = _INSTALLED.search(file)
     if file.startswith("<") or (file.startswith(_STANDARD_LIBRARY) and not installed):
@@ -66,7 +74,7 @@ def users_frame(frames: Sequence[Frame]) -> Frame | None:
     trainer_at = max((i for i, frame in enumerate(frames) if frame.file.endswith("trainer/trainer.py")), default=0)
     for part in (frames[trainer_at:], frames):
         foreign = [frame for frame in part if not is_framework(frame.file)]
-        own = [frame for frame in foreign if not _INSTALLED.search(frame.file)]
+        own = [frame for frame in foreign if not is_installed(frame.file)]
         if foreign:  # the user's code may itself be an installed package
             return (own or foreign)[-1]
     return None
@@ -87,7 +95,8 @@ def collective_in(frames: Sequence[Frame]) -> str | None:
         if frame.function == "wait_for_other_ranks" and frame.file.endswith("sync/waiting.py"):
             callers = [caller.function for caller in frames[: -depth - 1] if "/lightning_resilience/" in caller.file]
             return next((_OUR_WAITS[name] for name in reversed(callers) if name in _OUR_WAITS), "a download")
-    file, _, function, _ = frames[-1]
+    # On a GPU, beginning a collective can block too.
+    file, _, function, _ = next((frame for frame in frames[::-1] if not frame.file.endswith(_WRAPPERS)), frames[-1])
     if function == "_engine_run_backward":
         return "backward (all_reduce)"
     if "/torch/nn/parallel/" in file:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning_resilience.console import name_ranks
+from lightning_resilience.diagnosis.desync import Desync, find_desync
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
 from lightning_resilience.diagnosis.incident import Incident, Kind
 from lightning_resilience.diagnosis.stacks import format_stack, users_frame
@@ -25,7 +26,10 @@ def judge(
     raised = [rank for rank in evidence if rank.raised and rank.signal is None]
     signalled = [rank for rank in evidence if rank.signal is not None]
 
-    if exited:  # before signals: torchrun sends SIGTERM to the survivors of a death
+    desync = None if raised or (alarm.reason == "signal" and not exited) else find_desync(evidence)
+    if desync:
+        incident = _desync(desync, evidence, now)
+    elif exited:  # before signals: torchrun sends SIGTERM to the survivors of a death
         incident = _killed(exited, now)
     elif raised:
         incident = _absent(raised, evidence, now) or _exception(raised, now)
@@ -74,6 +78,17 @@ def _blame(kind: Kind, culprits: Sequence[Evidence], deed: str, detail: str, now
         line=frame and str(frame),
         traceback=stack if first.frames else None,
     )
+
+
+def _desync(desync: Desync, evidence: Sequence[Evidence], now: float) -> Incident:
+    culprits = [replace(rank, step=desync.step) for rank in evidence if rank.rank in desync.culprits]
+    if culprits:
+        incident = _blame("desync", culprits, "fell out of step", f": {desync.what}", now)
+    else:
+        phase = evidence[0].phase
+        summary = f"the ranks fell out of step in {phase} at step {desync.step}: {desync.what}"
+        incident = Incident("desync", [], phase, desync.step, summary, now)
+    return replace(incident, line=desync.line, details=desync.details, remedy=desync.remedy)
 
 
 def _killed(exited: Sequence[Evidence], now: float) -> Incident:

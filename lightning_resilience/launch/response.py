@@ -26,16 +26,20 @@ from lightning_resilience.launch.signals import StopSignals
 from lightning_resilience.patches import Patches
 from lightning_resilience.sync.waiting import wait_for_other_ranks
 from lightning_resilience.watch.board import polls
+from lightning_resilience.watch.collective_log import read_standing
 from lightning_resilience.watch.inquiry import TIME_TO_RAISE, Finding, inquire
 from lightning_resilience.watch.phases import Phases
+from lightning_resilience.watch.referee import publish_standing
 from lightning_resilience.watch.stack_dumps import full_stack
 from lightning_resilience.watch.torch_private import collectives_started
+from lightning_resilience.watch.trail import DEPTH, Trail, read_trail
 from lightning_resilience.watch.watchdog import Concern, Watchdog
 
 _TIME_TO_CATCH_UP = 10.0
 _TIME_TO_OFFER = 1.0
 # A wait in a collective that lasts this long will not end by itself, given that another rank has failed.
 _STUCK_AFTER = 0.25
+_CALLS_FOR_AN_ABORT = 24
 _DELIBERATE = ("SystemExit", "KeyboardInterrupt")
 
 
@@ -62,11 +66,13 @@ class Response:
         phases: Phases,
         bookmarks: Bookmarks,
         rescue: Rescue,
+        trail: Trail,
         device_is_busy: Callable[[], bool],
     ) -> None:
         self.signals = StopSignals(count_interrupts=not membership.supervisor.counts_interrupts)
         self.watchdog = Watchdog(
             membership.board,
+            trail,
             device_is_busy=device_is_busy,
             on_tick=self._on_tick,
             on_alarm=lambda alarm: self._in_background(self._respond, alarm),
@@ -76,6 +82,7 @@ class Response:
         self.saves = False
         self._membership, self._board = membership, membership.board
         self._phases, self._bookmarks, self._rescue = phases, bookmarks, rescue
+        self._trail = trail
         self._threads: list[threading.Thread] = []
         # Written by the training thread:
         self._raised: _Raised | None = None
@@ -104,6 +111,8 @@ class Response:
         if board.rank == 0:  # it retires the run, and its exit status may be the job's
             wait_for_other_ranks(lambda _: self.watchdog.alarmed or self._others_have_left() or None, math.inf)
         self.watchdog.quiesce()
+        if board.rank:  # a rank that now waits for this one in a collective is deadlocked
+            publish_standing(board, read_standing(self._trail, "teardown", blocked=True))
         if not self.watchdog.alarmed and board.store:
             board.put(f"left.{board.rank}", b"1")
         if self.watchdog.alarmed:
@@ -202,7 +211,7 @@ class Response:
         board, membership = self._board, self._membership
         if alarm.reason == "error":  # when all ranks raise, as in a pruned trial, nobody is to blame
             self._wait_until(board.node.anyone_died, TIME_TO_RAISE)
-        finding = inquire(board, alarm, self._evidence(self._bookmarks.hold()))
+        finding = inquire(board, alarm, self._evidence(alarm, self._bookmarks.hold()))
         incident, speaks = finding.incident, finding.responsive[0] == board.rank
         self._deliberate = finding.unanimous and incident.error_type in _DELIBERATE
         announces = speaks and not finding.unanimous
@@ -240,7 +249,7 @@ class Response:
             if not self.watchdog.waits_in() or started != collectives_started():
                 moving_at, started = waited, collectives_started()
 
-    def _evidence(self, bookmark: int) -> Evidence:
+    def _evidence(self, alarm: Alarm, bookmark: int) -> Evidence:
         board, own, raised = self._board, self.watchdog.own, self._raised
         beat = board.node.pages[board.rank].read() or own.heartbeat
         assert beat is not None
@@ -248,6 +257,7 @@ class Response:
         frames = (
             raised.frames if raised else full_stack(self.watchdog.training_thread, board.node.file("stack", board.rank))
         )
+        all_wait = alarm.reason in ("deadlock", "standstill")
         return Evidence(
             board.rank,
             socket.gethostname(),
@@ -262,6 +272,9 @@ class Response:
             frames=frames,
             error=raised.error if raised else None,
             signal=self.signals.received,
+            calls=read_trail(board.node.file("trail", board.rank), DEPTH if all_wait else _CALLS_FOR_AN_ABORT),
+            standing=self.watchdog.standing() if all_wait else None,
+            logged_keys=list(self._trail.logged_keys),
         )
 
     def _gets_out_by_itself(self, finding: Finding, departure: Departure) -> bool:

@@ -1,4 +1,4 @@
-"""Applies `EpochEnd` to Lightning's training loaders."""
+"""Ends a training epoch on all ranks with the shortest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,12 @@ from torch.utils.data import IterableDataset
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.sync.uneven import EpochEnd, UnevenPolicy
+
+
+def has_true_length(trainer: Trainer) -> bool:
+    """An iterable data set's `__len__` is only an estimate, and often one of all shards together."""
+    data_sets = [getattr(loader, "dataset", None) for loader in internals.train_loaders(trainer)]
+    return not any(isinstance(found, IterableDataset) for found in data_sets)
 
 
 class EvenEpochs:
@@ -24,9 +30,8 @@ class EvenEpochs:
 
     def _limit_loader(self) -> None:
         """Before Lightning works out the validation interval, and the steps that schedulers are sized by."""
-        shortest = self._end.agree_on_length(internals.planned_train_batches(self._trainer))
-        if shortest is not None:
-            internals.limit_train_batches(self._trainer, shortest)
+        if lengths := self._end.gather_lengths(internals.planned_train_batches(self._trainer)):
+            internals.limit_train_batches(self._trainer, min(lengths))
 
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
         if internals.step_takes_iterator(fetcher):  # the user's step decides when to fetch
@@ -34,12 +39,10 @@ class EvenEpochs:
         iterators = internals.train_iterators(self._trainer)
         if iterators is not self._agreed_for:
             self._agreed_for = iterators
-            shortest = self._end.agree_on_length(fetcher.length)  # a batch sampler's can change with the epoch
-            data_sets = [getattr(loader, "dataset", None) for loader in internals.train_loaders(self._trainer)]
-            # An iterable data set's `__len__` is only an estimate, and often one of all shards together.
-            self._sized = shortest is not None and not any(isinstance(found, IterableDataset) for found in data_sets)
-            if shortest is not None:
-                fetcher.length, fetcher.done = shortest, fetcher.fetched >= shortest
+            lengths = self._end.gather_lengths(fetcher.length)  # a batch sampler's can change with the epoch
+            self._sized = lengths is not None and has_true_length(self._trainer)
+            if lengths:
+                fetcher.length, fetcher.done = min(lengths), fetcher.fetched >= min(lengths)
         original(fetcher if self._sized else _AgreeingFetcher(fetcher, self._end, self._trainer.fit_loop.batch_idx + 1))
 
 

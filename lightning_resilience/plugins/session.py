@@ -23,18 +23,25 @@ from lightning_resilience.launch.membership import Place, RunChoice, join
 from lightning_resilience.launch.response import Response
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.backward_check import BackwardCheck
+from lightning_resilience.plugins.call_sites import CallSites
 from lightning_resilience.plugins.even_epochs import EvenEpochs
+from lightning_resilience.plugins.even_evaluations import even_evaluations
+from lightning_resilience.plugins.joined_epochs import JoinedEpochs
 from lightning_resilience.plugins.phase_hooks import PhaseHooks
 from lightning_resilience.plugins.recorder import Recorder
 from lightning_resilience.plugins.resume import Resume
+from lightning_resilience.plugins.stragglers import Stragglers
 from lightning_resilience.plugins.trainer_state import TrainerState
 from lightning_resilience.sync import head_start
 from lightning_resilience.sync import team as teams
+from lightning_resilience.sync.key_order import KeyOrder
 from lightning_resilience.sync.team import Team
 from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.deadlines import Deadlines
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.timeouts import Timeouts
+from lightning_resilience.watch.trail import Trail
 
 _last_run_folder: Path | None = None
 
@@ -109,15 +116,17 @@ class Session:
         patches.on_undo(self._slots.close)
         time_to_save = deadlines.of("checkpoint").limit
         self._rescue = Rescue(board, self._bookmarks, self._slots, member.folder, self._assemble, time_to_save)
-        self._response = response = Response(member, phases, self._bookmarks, self._rescue, self._device_is_busy)
+        trail = Trail(board.node.file("trail", board.rank))
+        patches.on_undo(trail.close)
+        self._response = response = Response(member, phases, self._bookmarks, self._rescue, trail, self._device_is_busy)
         self.phase_hooks = PhaseHooks(trainer, phases, patches)
         if self._fitting and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             patches.before(*internals.run_stage(trainer), self._start_recording)
             response.saves = _why_state_cannot_be_saved(trainer) is None
             if member.checkpoint and response.saves:
                 self._resume = Resume(trainer, member.checkpoint, phases, patches, restarted=member.restarted)
-        if self._fitting and board.world_size > 1 and isinstance(trainer.strategy, DDPStrategy):
-            EvenEpochs(trainer, getattr(trainer.strategy, "_uneven_batches", "stop"), patches)
+        if board.world_size > 1:
+            self._keep_ranks_in_step(trail)
         patches.after(*internals.end_of_call(trainer), self._finish)
 
         response.watchdog.start()
@@ -126,6 +135,23 @@ class Session:
         internals.take_over_signals(trainer, response.signals.adopt, response.signals.reassert, patches)
         internals.pause_child_observer(self._lasting)
         torch_private.report_dead_workers_once(self._lasting)
+
+    def _keep_ranks_in_step(self, trail: Trail) -> None:
+        trainer, patches, board = self._trainer, self._patches, self._membership.board
+        key_order = KeyOrder(board)
+        CallSites(trainer, trail, key_order, patches)
+        patches.before(*internals.teardown(trainer), key_order.finish)
+        if not isinstance(trainer.strategy, DDPStrategy) or type(trainer.strategy).__name__ == "DeepSpeedStrategy":
+            return
+        even_evaluations(trainer, patches)
+        if self._fitting:
+            BackwardCheck(trainer, board, trail, patches)
+            stragglers = Stragglers(trainer, board, patches)
+            policy: Any = getattr(trainer.strategy, "_uneven_batches", "stop")
+            if policy == "join":
+                JoinedEpochs(trainer, trail, stragglers.skip_window, patches)
+            else:
+                EvenEpochs(trainer, policy, patches)
 
     def _place(self) -> Place:
         trainer = self._trainer

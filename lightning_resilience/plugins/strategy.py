@@ -31,7 +31,8 @@ def _batch_size(batch: object) -> int | None:
         return len(batch) if batch.dim() else None
     if isinstance(batch, Mapping) or is_dataclass(batch):
         batch = list((batch if isinstance(batch, Mapping) else vars(batch)).values())
-    return next(filter(None, map(_batch_size, batch)), None) if isinstance(batch, list | tuple) else None
+    sizes = map(_batch_size, batch) if isinstance(batch, list | tuple) else ()
+    return next((size for size in sizes if size is not None), None)
 
 
 class ResilientDDP(DDPStrategy):
@@ -47,7 +48,7 @@ class ResilientDDP(DDPStrategy):
         buffer_sync: How buffers are kept equal across ranks: "auto", "every_step", "before_eval", "never" or a
             `BufferSync`.
         uneven_batches: What happens when ranks have different numbers of training batches: "stop" ends the epoch
-            with the shortest, and "raise" fails at once.
+            with the shortest, "join" goes on to the longest, and "raise" fails at once.
         **ddp_args: Passed to `DDPStrategy`.
     """
 
@@ -65,6 +66,8 @@ class ResilientDDP(DDPStrategy):
         if max_restarts < 0:
             raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}.")
         check_policy(uneven_batches)
+        if uneven_batches == "join" and (ddp_args.get("static_graph") or "process_group" in ddp_args):
+            raise ValueError("uneven_batches='join' works with neither static_graph nor process_group. Use 'stop'.")
         self._buffer_policy = choose_policy(buffer_sync, ddp_args)
         # Its collectives are on the default group, where DDP may have been given another.
         self._syncs_buffers_itself = "process_group" not in ddp_args and (is_enabled() or self._buffer_policy != "auto")

@@ -130,9 +130,11 @@ class TrainerState:
     def capture_shared(self) -> dict[str, Any]:
         trainer, ddp = self.trainer, self.ddp
         fetcher, validation = internals.train_fetcher(trainer), internals.validation_loaders(trainer)
+        drawn = fetcher.fetched - len(getattr(fetcher, "batches", ()))
+        trained = trainer.fit_loop.epoch_loop.batch_progress.current.completed  # more, on a rank that has run out
         loop = {
             **internals.loop_extras(trainer),
-            "batches_drawn": fetcher.fetched - self.fetch_offset - len(getattr(fetcher, "batches", ())),
+            "batches_drawn": max(drawn, trained) - self.fetch_offset,
             "fetch_offset": self.fetch_offset,
             "iterated_early": self.iterated_early,
             "validation_workers": None if validation is None else [has_live_workers(loader) for loader in validation],

@@ -35,11 +35,11 @@ def _unflatten(flat: Tensor, tensors: Sequence[Tensor]) -> None:
         tensor.data.copy_(part.view(tensor.shape))  # through `.data`, which like DDP's own sync leaves autograd alone
 
 
-def send_rank_zeros(tensors: Sequence[Tensor]) -> None:
+def send(tensors: Sequence[Tensor], source: int) -> None:
     for bucket in _buckets(tensors):
         flat = _flatten(bucket)
-        dist.broadcast(flat.view(torch.uint8), src=0)  # as bytes, since no back end carries every type
-        if dist.get_rank():
+        dist.broadcast(flat.view(torch.uint8), src=source)  # as bytes, since no back end carries every type
+        if dist.get_rank() != source:
             _unflatten(flat, bucket)
 
 

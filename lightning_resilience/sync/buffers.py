@@ -34,6 +34,8 @@ class _Memory:
     #: Since the last sync: of all ranks, by `samples_per_step`, and of this rank.
     samples: int = 0
     own_samples: int = 0
+    #: Whose values count: rank 0, unless it has run out of data.
+    source: int = 0
     changing: list[str] = field(default_factory=list)
     contents: dict[str, int] = field(default_factory=dict)
 
@@ -83,7 +85,7 @@ class BufferSyncer:
         self._sync_as_stock_would()
         memory.steps += 1
         memory.samples += memory.samples_per_step
-        memory.own_samples += batch_size or 1
+        memory.own_samples += 1 if batch_size is None else batch_size
 
     def after_forward(self, *, all_reduce_follows: bool) -> None:
         self._memory.stock_would_sync = all_reduce_follows
@@ -101,24 +103,30 @@ class BufferSyncer:
         elif self._memory.samples:
             self._sync_everything()
 
+    def follow(self, rank: int) -> None:
+        self._memory.source = rank
+
+    def _send(self, names: Iterable[str]) -> None:
+        transfer.send(self._get(names), self._memory.source)
+
     def _sync_as_stock_would(self) -> None:
         memory = self._memory
         if not memory.stock_would_sync:
             return
         if self._policy == "auto" and not memory.steps:  # a hook may have filled buffers in since the set-up
             filled = self._changed_on_any_rank(self._names)
-            transfer.send_rank_zeros(self._get(filled))
+            self._send(filled)
             memory.contents |= self._fingerprints(filled)
-        transfer.send_rank_zeros(self._get(self._names if self._policy == "every_step" else memory.changing))
+        self._send(self._names if self._policy == "every_step" else memory.changing)
 
     def _sync_everything(self) -> None:
         if isinstance(self._policy, BufferSync) and self._policy.values == "average":
             rest = self._pool(self._names)
             floats = [name for name in rest if any(buffer.is_floating_point() for buffer in self._get([name]))]
             transfer.average(self._get(floats), self._memory.own_samples or 1)
-            transfer.send_rank_zeros(self._get(name for name in rest if name not in floats))
+            self._send(name for name in rest if name not in floats)
         else:
-            transfer.send_rank_zeros(self._get(self._names))
+            self._send(self._names)
         self._memory.samples = self._memory.own_samples = 0
 
     def _sync_what_changed(self) -> None:
@@ -127,10 +135,10 @@ class BufferSyncer:
         statistics = [name for name in changed if self._is_statistic(name)]
         if surprises := [name for name in changed if name not in statistics]:
             memory.changing += surprises
-            transfer.send_rank_zeros(self._get(surprises))
+            self._send(surprises)
             if memory.steps > FIRST_STEPS and get_rank() == 0:
                 say(f"{_list(surprises)} had seemed constant but changed, and is synced at every step from now on.")
-        transfer.send_rank_zeros(self._get(self._pool(statistics) if self._pools else statistics))
+        self._send(self._pool(statistics) if self._pools else statistics)
         memory.contents |= self._fingerprints(statistics)
         memory.samples = memory.own_samples = 0
 
@@ -152,7 +160,9 @@ class BufferSyncer:
 
     def _agree_on_batch_size(self, size: int | None) -> None:
         (self._memory.smallest_batch,) = transfer.from_all_ranks([size or _UNKNOWN_BATCH], self._device, ReduceOp.MIN)
-        (self._memory.samples_per_step,) = transfer.from_all_ranks([size or 1], self._device, ReduceOp.SUM)
+        (self._memory.samples_per_step,) = transfer.from_all_ranks(
+            [1 if size is None else size], self._device, ReduceOp.SUM
+        )
 
     def _changed_on_any_rank(self, names: list[str]) -> list[str]:
         if not names:

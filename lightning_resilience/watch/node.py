@@ -15,6 +15,7 @@ from lightning_resilience.files import write_whole
 from lightning_resilience.watch.heartbeat import HeartbeatPage
 from lightning_resilience.watch.processes import ProcessId, pid_namespace
 from lightning_resilience.watch.stack_dumps import request_stack
+from lightning_resilience.watch.trail import read_trail
 
 _PREFIX = "lightning-resilience-"
 # A container's /dev/shm may be 64 MB, which its DataLoaders need. The page cache outlives a process just as well.
@@ -121,6 +122,7 @@ class Node:
             collectives=heartbeat.pulse.collectives,
             frames=frames,
             exit_status=exit_status,
+            calls=read_trail(self.file("trail", rank)),
         )
 
     def was_examined(self, rank: int) -> bool:

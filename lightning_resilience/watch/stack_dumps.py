@@ -71,6 +71,10 @@ def stack_of_thread(thread: int) -> list[Frame]:
     return frames[::-1]
 
 
+def cpu_time_of(thread: int) -> float:
+    return time.clock_gettime(time.pthread_getcpuclockid(thread)) if sys.platform == "linux" else time.monotonic()
+
+
 def full_stack(thread: int, dumps: Path) -> tuple[Frame, ...]:
     """The thread's stack with its source lines, continued into the DataLoader worker that it waits for."""
     frames = tuple(frame.with_code() for frame in stack_of_thread(thread))

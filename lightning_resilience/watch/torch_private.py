@@ -1,5 +1,6 @@
 """Every use of torch's private API."""
 
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -23,6 +24,39 @@ def collectives_started() -> int:
     with suppress(RuntimeError):  # a back end that does not count
         return int(group._get_sequence_number_for_group()) if group else 0
     return 0
+
+
+def group_members() -> dict[str, list[int]]:
+    """The global ranks of each process group that this rank is in, by the group's name."""
+    world = distributed_c10d._world
+    return {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
+
+
+def flight_records() -> dict[str, list[dict[str, Any]]]:
+    """Flight Recorder's entries for each back end, without their stacks."""
+    records: dict[str, list[dict[str, Any]]] = {}
+    for backend, function in (("gloo", "_dump_fr_trace"), ("nccl", "_dump_nccl_trace")):
+        dump = getattr(torch._C._distributed_c10d, function, None)
+        records[backend] = pickle.loads(dump(True, False, False)).get("entries", []) if dump else []
+    return records
+
+
+def sync_buffers_if_due(model: DistributedDataParallel) -> None:
+    """What the next forward pass without gradients would do."""
+    if model.will_sync_module_buffers():
+        model._sync_buffers()
+    model.require_forward_param_sync = False
+
+
+def ddp_broadcast() -> tuple[object, str]:
+    """The native function with which DDP sends weights and buffers."""
+    return dist, "_broadcast_coalesced"
+
+
+def reduces_next_backward(model: DistributedDataParallel) -> bool:
+    """Whether DDP is about to all-reduce gradients in the default group. A communication hook may do anything."""
+    in_world = model.process_group is distributed_c10d.GroupMember.WORLD
+    return in_world and model.require_backward_grad_sync and not model._comm_hooks and not model._use_python_reducer
 
 
 def default_store() -> Any:

@@ -10,18 +10,23 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_resilience.console import say
+from lightning_resilience.diagnosis.collectives import Standing
 from lightning_resilience.diagnosis.evidence import Alarm
 from lightning_resilience.diagnosis.stacks import collective_in, in_debugger, users_frame
 from lightning_resilience.watch import heartbeat
 from lightning_resilience.watch.board import Board
+from lightning_resilience.watch.collective_log import read_standing
 from lightning_resilience.watch.heartbeat import Heartbeat, Pulse
-from lightning_resilience.watch.stack_dumps import full_stack, stack_of_thread
+from lightning_resilience.watch.referee import NEWS_KEY, Referee
+from lightning_resilience.watch.stack_dumps import cpu_time_of, full_stack, stack_of_thread
 from lightning_resilience.watch.stopwatch import Stopwatch, running_time
 from lightning_resilience.watch.torch_private import collectives_started
+from lightning_resilience.watch.trail import Trail
 
 TICK = 0.1
 _REMOTE_SILENCE = 1.0
 _STORE_SILENCE = 10.0
+_TIME_TO_STIR = 0.05
 
 
 class Concern(NamedTuple):
@@ -43,6 +48,7 @@ class Watchdog:
     def __init__(
         self,
         board: Board,
+        trail: Trail,
         *,
         device_is_busy: Callable[[], bool],
         on_tick: Callable[[bytes], None],
@@ -54,6 +60,7 @@ class Watchdog:
         self._board, self._node, self._rank = board, board.node, board.rank
         self._device_is_busy = device_is_busy
         self._on_tick, self._on_alarm, self._on_concern = on_tick, on_alarm, on_concern
+        self._trail, self._referee = trail, Referee(board, self.standing)
         self._peers: dict[int, Stopwatch] = {}
         self._beat = 0
         self._requested: Alarm | None = None
@@ -93,6 +100,20 @@ class Watchdog:
         """The operation in which the training thread is waiting for other ranks right now."""
         return collective_in(stack_of_thread(self.training_thread))
 
+    def standing(self) -> Standing:
+        def look() -> tuple[object, ...]:
+            return self.waits_in(), self._trail.last, collectives_started()
+
+        before, cpu = look(), cpu_time_of(self.training_thread)
+        waits_in = self.waits_in()
+        time.sleep(_TIME_TO_STIR)
+        # A backward pass that computes looks like one that waits.
+        computes = (waits_in or "").startswith("backward") and cpu_time_of(self.training_thread) > cpu
+        standing = read_standing(
+            self._trail, waits_in, blocked=bool(waits_in and not computes) or self._device_is_busy()
+        )
+        return standing if look() == before else standing._replace(blocked=False, pending=[])
+
     def _wake(self) -> None:
         with suppress(BlockingIOError):
             os.write(self.wakeup_descriptor, b"\0")
@@ -113,6 +134,7 @@ class Watchdog:
         remote_key = f"pulse.{remote}"
         messages = self._board.get_many(
             ["alarm", concern_key, *([remote_key] if remote is not None else [])]
+            + ([NEWS_KEY] if self._rank == 0 else [])
             + (["overdue"] if self._counted_as_overdue else [])
         )
         neighbour = self._local_neighbour()
@@ -126,7 +148,7 @@ class Watchdog:
             return
 
         announced = messages.get("alarm")
-        if not announced and (alarm := self._requested or self._find_trouble(neighbour, messages.get("overdue"))):
+        if not announced and (alarm := self._requested or self._find_trouble(neighbour, messages)):
             announced = self._board.put_once("alarm", json.dumps(alarm).encode())
         if announced:
             self.alarmed = True
@@ -173,6 +195,8 @@ class Watchdog:
         page.write_pulse(pulse._replace(overdue=self.own.overdue))
         self._count_as_overdue(self.own.overdue)
         self.publish()
+        if self._board.world_size > 1 and not self.alarmed:
+            self._referee.watch((beat.position.progress, collectives, self._trail.last) if waiting else None, seconds)
 
     def publish(self) -> None:
         """Pass this rank's page on to the other hosts."""
@@ -190,15 +214,17 @@ class Watchdog:
         if before < _STORE_SILENCE <= self._store_silence and not self.alarmed and self._board.claim_on_node("store"):
             say("the store does not answer. Training goes on, but a failure on another host can't be diagnosed.")
 
-    def _find_trouble(self, neighbour: int | None, overdue_count: bytes | None) -> Alarm | None:
+    def _find_trouble(self, neighbour: int | None, messages: dict[str, bytes]) -> Alarm | None:
         if neighbour is not None and self._node.died(neighbour):
             return Alarm("exit", neighbour)
+        if self._referee.finds_deadlock(messages.get(NEWS_KEY)):
+            return Alarm("deadlock", self._rank)
         if self.own.hung:
             return Alarm("deadline", self._rank)
         for rank, stopwatch in self._peers.items():
             if stopwatch.hung and stopwatch.silent:  # otherwise its own watchdog knows better
                 return Alarm("deadline", rank)
-        if self.own.overdue and self._all_are_overdue(overdue_count):
+        if self.own.overdue and self._all_are_overdue(messages.get("overdue")):
             return Alarm("standstill", self._rank)
         return None
 

@@ -15,7 +15,7 @@ import psutil
 
 from tests.harness.server import WarmProcess, ask
 
-TIME_LIMIT = 90
+TIME_LIMIT = 60
 _HERE = Path(__file__).parent
 
 

@@ -165,7 +165,9 @@ def make_trainer(callbacks=(), ddp=None, callback=None, **arguments):
         *callbacks,
         *(FaultInjector(**fault, marker_dir=FOLDER / "faults") for fault in SETTINGS.get("faults", ())),
     ]
-    stock_arguments = {name: value for name, value in (ddp or {}).items() if name != "buffer_sync"}
+    stock_arguments = {
+        name: value for name, value in (ddp or {}).items() if name not in ("buffer_sync", "uneven_batches")
+    }
     strategy = pl.strategies.DDPStrategy(**stock_arguments) if ranks > 1 else "auto"
     if use == "strategy":
         # The results are compared with stock DDP's, on every rank.

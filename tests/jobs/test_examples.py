@@ -22,3 +22,9 @@ def test_a_flaky_download_ends_a_stock_job_and_not_ours(job):
     run = example(job, "flaky_download.py")
     assert (run.status, run.incidents) == (0, [])
     assert "name resolution" in run.said and "accuracy on the downloaded bundle" in run.output
+
+
+def test_uneven_shards_finish_with_the_shortest_or_the_longest(job):
+    for policy, steps in (("stop", 26), ("join", 30)):
+        run = example(job, "uneven_shards.py", "--uneven-batches", policy)
+        assert f"finished at step {steps}" in run.output and "rank 0: 15; rank 1: 13" in run.said

@@ -95,11 +95,11 @@ def test_two_ranks_that_hang_together_are_both_named(job):
     assert (run.faults_fired, run.status, run.verdicts) == (2, 0, [("hang", [0, 2])])
 
 
-def test_a_deadlock_in_which_every_rank_waits_ends_without_a_guess(job):
+def test_a_standstill_without_proof_ends_without_a_guess(job):
     script = """
         def deadlock(trainer):
             if first_time(RANK):
-                torch.distributed.recv(torch.zeros(1), src=1 - RANK)
+                torch.distributed.recv(torch.zeros(1))
         fit(callbacks=[At("on_train_batch_start", deadlock, step=8)])
     """
     run = job(script, timeouts={"train_step": 3}).run()

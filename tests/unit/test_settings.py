@@ -25,7 +25,7 @@ def test_a_timeout_out_of_range_is_refused_by_name(value):
         (lambda: Timeouts(60), "positional"),
         (lambda: ResilientDDP(timeouts=60), "must be a Timeouts"),
         (lambda: ResilientDDP(max_restarts=-1), "0 or more"),
-        (lambda: ResilientDDP(uneven_batches="pad"), "'stop' or 'raise'"),
+        (lambda: ResilientDDP(uneven_batches="pad"), "'stop', 'join' or 'raise'"),
         (lambda: ResilientDDP(buffer_sync="always"), "buffer_sync must be one of"),
         (lambda: ResilientDDP(buffer_sync="never", broadcast_buffers=True), "means buffer_sync='every_step'"),
         (lambda: BufferSync(every_n_samples=0), "every_n_samples must be"),

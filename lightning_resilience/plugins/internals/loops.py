@@ -1,18 +1,18 @@
-"""Every use of Lightning's private attributes."""
+"""The Trainer and its loops."""
 
 import dataclasses
 import math
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_resilience import plain
 from lightning_resilience.patches import Patches
 
 
@@ -173,6 +173,44 @@ def limit_train_batches(trainer: Trainer, batches: int) -> None:
     combined.limits = [min(limit, batches) for limit in combined.limits]
 
 
+def measured_train_batches(trainer: Trainer) -> Seam:
+    """The function that `setup_data` takes the epoch's length from."""
+    return Seam(sys.modules[type(trainer.fit_loop).__module__], "sized_len")
+
+
+@contextmanager
+def allowing_empty_loaders(trainer: Trainer) -> Iterator[None]:
+    module = trainer.lightning_module
+    before = module.allow_zero_length_dataloader_with_multiple_devices
+    module.allow_zero_length_dataloader_with_multiple_devices = True
+    warnings.filterwarnings("ignore", "Total length of .* across ranks is zero, but local rank has zero")
+    try:
+        yield
+    finally:
+        module.allow_zero_length_dataloader_with_multiple_devices = before
+
+
+def validates_by_time(trainer: Trainer) -> Seam | None:
+    """The decision whether to validate, if each rank takes it by its own clock."""
+    by_time = getattr(trainer, "_val_check_time_interval", None) is not None
+    return Seam(trainer.fit_loop.epoch_loop, "_should_check_val_fx") if by_time else None
+
+
+def evaluation_step(loop: Any) -> Seam:
+    """Called with the batch, its index, and its loader's index."""
+    return Seam(loop, "_evaluation_step")
+
+
+def evaluation_limits(loop: Any) -> list[float]:
+    """The loop's own list, which is a new one each time that its loaders are built."""
+    return loop._max_batches  # type: ignore[no-any-return]
+
+
+def evaluation_loaders_in_turn(loop: Any) -> int:
+    """How many times an evaluation reduces its logged values."""
+    return int(loop.num_dataloaders) if loop._is_sequential else 1
+
+
 def step_takes_iterator(fetcher: object) -> bool:
     return type(fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
@@ -281,67 +319,3 @@ def hyperparameter_entries(owner: Any) -> dict[str, Any]:
             owner.CHECKPOINT_HYPER_PARAMS_TYPE: type(owner.hparams),
         }
     return entries | {owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams)}
-
-
-_META_FIELDS = (
-    "fx",
-    "name",
-    "prog_bar",
-    "logger",
-    "on_step",
-    "on_epoch",
-    "enable_graph",
-    "add_dataloader_idx",
-    "dataloader_idx",
-    "metric_attribute",
-)
-
-
-def capture_logged_values(trainer: Trainer) -> dict[str, Any]:
-    """The running values behind `self.log`, which an epoch's end reduces and callbacks monitor."""
-    values = {}
-    for key, result in trainer.fit_loop.epoch_loop._results.items():
-        meta = result.meta
-        if result.has_reset or meta.sync.group is not None:
-            continue
-        tensors = ("value", "cumulated_batch_size", "_forward_cache") if result.is_tensor else ("_forward_cache",)
-        values[key] = (
-            [getattr(meta, name) for name in _META_FIELDS],
-            (meta.reduce_fx.__name__, meta.sync.should, meta.sync.rank_zero_only, result.is_tensor),
-            {name: plain.pack(value) for name in tensors if plain.is_ordinary(value := vars(result).get(name))},
-        )
-    return values
-
-
-def restore_logged_values(trainer: Trainer, values: dict[str, Any]) -> None:
-    results = trainer.fit_loop.epoch_loop._results
-    module = sys.modules[type(results).__module__]
-    metrics = dict(trainer.lightning_module.named_modules())
-    results.clear()
-    for key, (fields, (reduction, syncs, rank_zero_only, is_tensor), tensors) in values.items():
-        meta = module._Metadata(**dict(zip(_META_FIELDS, fields, strict=True)), reduce_fx=reduction)
-        meta.sync = module._Sync(fn=trainer.strategy.reduce, _should=syncs, rank_zero_only=rank_zero_only)
-        if not is_tensor and meta.metric_attribute not in metrics:
-            continue
-        result = results[key] = module._ResultMetric(meta, is_tensor)
-        result._update_count = 1
-        if not is_tensor:
-            result.value = metrics[meta.metric_attribute]
-        for name, packed in tensors.items():
-            setattr(result, name, plain.unpack(packed).to(trainer.strategy.root_device))
-
-
-def capture_latest_values(trainer: Trainer) -> tuple[Any, ...]:
-    connector = trainer._logger_connector
-    monitored = {
-        name: plain.pack(value) for name, value in connector._callback_metrics.items() if plain.is_ordinary(value)
-    }
-    shown = {name: value for name, value in connector._progress_bar_metrics.items() if type(value) in (int, float)}
-    return monitored, shown, connector._current_fx, connector._first_loop_iter
-
-
-def restore_latest_values(trainer: Trainer, state: tuple[Any, ...]) -> None:
-    connector = trainer._logger_connector
-    monitored, connector._progress_bar_metrics, connector._current_fx, connector._first_loop_iter = state
-    device: torch.device = trainer.strategy.root_device
-    connector._callback_metrics = {name: plain.unpack(packed).to(device) for name, packed in monitored.items()}

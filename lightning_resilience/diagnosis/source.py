@@ -1,0 +1,37 @@
+"""What the user's source says about a line."""
+
+import ast
+import functools
+import linecache
+import re
+
+_ABOUT_THE_RANK = re.compile(r"rank|global_zero|is_main|is_master", re.IGNORECASE)
+
+
+@functools.cache
+def syntax_tree(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # the file has been edited since it was run
+        return ast.parse("")
+
+
+@functools.cache
+def depends_on_rank(file: str, line: int) -> bool:
+    """Whether the line is under an `if` or a decorator that mentions the rank."""
+    for node in ast.walk(syntax_tree(file)):
+        if isinstance(node, ast.If | ast.FunctionDef) and node.lineno <= line <= (node.end_lineno or 0):
+            conditions = [node.test] if isinstance(node, ast.If) else node.decorator_list
+            if any(_ABOUT_THE_RANK.search(ast.unparse(condition)) for condition in conditions):
+                return True
+    return False
+
+
+def line_of_fresh_tensor(file: str, first_line: int) -> int:
+    """The one line of the function at `first_line` that asks for a gradient, or else `first_line`."""
+    for node in ast.walk(syntax_tree(file)):
+        if isinstance(node, ast.FunctionDef) and first_line in (node.lineno, *(d.lineno for d in node.decorator_list)):
+            body = range(node.lineno, (node.end_lineno or 0) + 1)
+            lines = [line for line in body if "requires_grad" in linecache.getline(file, line)]
+            return lines[0] if len(lines) == 1 else node.lineno
+    return first_line

@@ -1,0 +1,53 @@
+"""Stops a rank whose backward pass skipped DDP's all-reduce from training on out of step with the others."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_resilience.diagnosis.source import line_of_fresh_tensor
+from lightning_resilience.patches import Patches
+from lightning_resilience.sync.waiting import wait_for_other_ranks
+from lightning_resilience.watch import torch_private
+from lightning_resilience.watch.board import Board
+from lightning_resilience.watch.trail import Origin, Trail
+
+
+class BackwardCheck:
+    """Such a rank's next all-reduce would pair up with the others' current one, and the weights would drift apart."""
+
+    def __init__(self, trainer: Trainer, board: Board, trail: Trail, patches: Patches) -> None:
+        self._trainer, self._board, self._trail = trainer, board, trail
+        patches.around(trainer.precision_plugin, "backward", self._backward)
+
+    def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        ddp = trainer.strategy.model
+        if not (isinstance(ddp, DistributedDataParallel) and torch_private.reduces_next_backward(ddp)):
+            return original(*args, **kwargs)
+        self._trail.note(Origin(trainer.global_step), ddp.process_group.group_name, "backward")
+        before = torch_private.collectives_started()
+        result = original(*args, **kwargs)
+        if 0 < before == torch_private.collectives_started() and trainer.lightning_module.automatic_optimization:
+            self._wait_until_all_skip()
+        return result
+
+    def _wait_until_all_skip(self) -> None:
+        """That does no harm. If some rank does not skip, this is a deadlock, which the watchdog proves."""
+        board, trainer = self._board, self._trainer
+        code = getattr(inspect.unwrap(trainer.lightning_module.training_step), "__code__", None)
+        file = code.co_filename if code else ""
+        lines = [(file, line_of_fresh_tensor(file, code.co_firstlineno), code.co_name)] if code else []
+        self._trail.note(Origin(trainer.global_step, "no gradients", "", lines), "skips", "a skipped step")
+        count = self._trail.counts["skips"]
+        board.put(f"skips.{board.rank}", str(count).encode())
+
+        def all_skipped(_: float) -> bool | None:
+            counts = board.collect("skips", range(board.world_size))
+            deaf = board.store is not None and board.store.lost
+            return deaf or sum(int(theirs) >= count for theirs in counts.values()) == board.world_size or None
+
+        wait_for_other_ranks(all_skipped, math.inf)

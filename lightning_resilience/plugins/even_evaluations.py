@@ -1,0 +1,91 @@
+"""Lets ranks evaluate different numbers of batches, or none, without dropping or adding a sample."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_resilience.patches import Patches
+from lightning_resilience.plugins import even_values, internals
+from lightning_resilience.sync.buffer_transfer import from_all_ranks
+from lightning_resilience.watch import torch_private
+
+_BELOW_ANY_SIGNATURE = -(2**32)
+
+
+def even_evaluations(trainer: Trainer, patches: Patches) -> None:
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        _EvenEvaluation(trainer, loop, patches)
+    if seam := internals.validates_by_time(trainer):
+        device = trainer.strategy.root_device
+        patches.around(*seam, lambda decide, fetcher: bool(*from_all_ranks([decide(fetcher)], device, ReduceOp.MAX)))
+
+
+class _EvenEvaluation:
+    """The ranks meet once at the end of each loader, also those that had no batch of it."""
+
+    def __init__(self, trainer: Trainer, loop: Any, patches: Patches) -> None:
+        self._trainer, self._loop, self._results = trainer, loop, internals.results_of(loop)
+        self._reduce_loader: Callable[[], None] = getattr(*internals.reduce_loader_metrics(loop))
+        self._begin()
+        patches.around(loop, "setup_data", self._set_up_data)
+        patches.before(loop, "on_run_start", self._begin)
+        patches.around(*internals.evaluation_step(loop), self._step)
+        patches.around(*internals.reduce_loader_metrics(loop), lambda original: None)
+        patches.around(*internals.logging_seam(loop), self._log)
+        patches.before(loop, "on_run_end", lambda: self._end_loaders_before(internals.evaluation_loaders_in_turn(loop)))
+
+    def _begin(self) -> None:
+        self._loader = self._batches = 0
+        self._has_stepped = self._in_step = False
+        #: False once some rank is known to have run out of the current loader.
+        self._together = True
+
+    def _set_up_data(self, original: Callable[[], None]) -> None:
+        before = internals.evaluation_limits(self._loop)
+        with internals.allowing_empty_loaders(self._trainer):
+            original()
+        limits = internals.evaluation_limits(self._loop)
+        if limits is not before and limits and self._least([-any(limits)]) != [0] and not any(limits):
+            limits[0] = 1  # or this rank would skip the evaluation's hooks too
+
+    def _step(self, original: Callable[..., None], batch: Any, index: int, loader: int, *rest: Any) -> None:
+        self._end_loaders_before(loader)
+        self._batches += 1
+        self._has_stepped = self._in_step = True
+        original(batch, index, loader, *rest)
+        self._in_step = False
+
+    def _log(self, original: Callable[..., None], key: str, *args: Any) -> None:
+        """A value of one step is synced for as long as every rank has such a step."""
+        result = self._results[key]
+        if not (self._in_step and internals.is_synced_in_step(result)):
+            return original(key, *args)
+        self._together = self._together and self._least([1, _BELOW_ANY_SIGNATURE, _BELOW_ANY_SIGNATURE, 0])[0] == 1
+        if self._together:
+            return original(key, *args)
+        with internals.without_sync(result):
+            original(key, *args)
+
+    def _end_loaders_before(self, following: int) -> None:
+        model = self._trainer.strategy.model
+        if following > self._loader and not self._has_stepped and isinstance(model, DistributedDataParallel):
+            torch_private.sync_buffers_if_due(model)
+        while self._loader < following:
+            several = internals.evaluation_loaders_in_turn(self._loop) > 1
+            self._results.dataloader_idx = self._loader if several else None
+            uneven, anyone_had_batches = True, True
+            if self._together:
+                own = even_values.signature(self._results, self._batches)
+                _, least, negative_most, negative_batches = self._least([0, own, -own, -self._batches])
+                uneven, anyone_had_batches = least != -negative_most, negative_batches < 0
+            if uneven:
+                even_values.even_out(self._trainer, self._results)
+            if uneven or anyone_had_batches or self._loader == 0:
+                self._reduce_loader()
+            self._loader, self._batches, self._together = self._loader + 1, 0, True
+
+    def _least(self, values: list[int]) -> list[int]:
+        return from_all_ranks(values, self._trainer.strategy.root_device, ReduceOp.MIN)

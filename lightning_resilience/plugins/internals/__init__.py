@@ -1,0 +1,4 @@
+"""Every use of Lightning's private attributes."""
+
+from lightning_resilience.plugins.internals.logged import *  # noqa: F403
+from lightning_resilience.plugins.internals.loops import *  # noqa: F403

@@ -1,0 +1,176 @@
+"""Goes on to the longest rank's last batch. A rank that has run out takes part in each step with no gradient."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from lightning_resilience.patches import Patches
+from lightning_resilience.plugins import even_values, internals
+from lightning_resilience.plugins.even_epochs import has_true_length
+from lightning_resilience.sync.uneven import EpochEnd, UnevenBatchesError
+from lightning_resilience.watch.trail import Origin, Trail
+
+_REMEDY = "Even out the shards, or use uneven_batches='stop'."
+
+
+def _without_samples(data: Any) -> Any:
+    return apply_to_collection(
+        data, Tensor, lambda tensor: tensor.detach()[:0].clone() if tensor.dim() else torch.zeros_like(tensor)
+    )
+
+
+class JoinedEpochs:
+    """An idle rank runs the whole loop but `training_step`, so its hooks, optimizer and schedulers stay in step."""
+
+    def __init__(self, trainer: Trainer, trail: Trail, on_idle: Callable[[], None], patches: Patches) -> None:
+        self._trainer, self._on_idle = trainer, on_idle
+        self._end = EpochEnd("join", trainer.strategy.root_device)
+        self._results = internals.results_of(trainer.fit_loop.epoch_loop)
+        self._agreed_for: object = None
+        self._longest: int | None = None
+        self._lengths: list[int] | None = None
+        #: The ranks that have a batch in this step.
+        self._active = list(range(trainer.world_size))
+        #: Whether some rank is known to run out in this epoch.
+        self._uneven = self._in_step = False
+        #: A batch and a step's output from an active rank, for the idle ranks' hooks.
+        self._examples: dict[str, Any] = {}
+        self.done = False
+        strategy, epoch_loop = trainer.strategy, trainer.fit_loop.epoch_loop
+        patches.around(trainer.fit_loop, "setup_data", self._set_up_data)
+        patches.before(*internals.before_first_iterator(trainer), self._plan)
+        patches.around(epoch_loop, "advance", self._advance)
+        patches.around(strategy, "batch_to_device", self._to_device)
+        patches.around(strategy, "training_step", self._training_step)
+        patches.around(strategy, "backward", self._backward)
+        patches.around(*internals.logging_seam(epoch_loop), self._log)
+        patches.before(trainer.fit_loop, "on_advance_end", lambda: even_values.even_out(trainer, self._results))
+        trail.listeners.append(self._check_collective)
+
+    @property
+    def _is_idle(self) -> bool:
+        return self._trainer.global_rank not in self._active
+
+    @property
+    def _anyone_is_idle(self) -> bool:
+        return len(self._active) < self._trainer.world_size
+
+    def _set_up_data(self, original: Callable[[], None]) -> None:
+        patches = Patches()
+        patches.around(*internals.measured_train_batches(self._trainer), lambda *_: self._longest)
+        try:
+            with internals.allowing_empty_loaders(self._trainer):
+                original()
+        finally:
+            patches.undo()
+
+    def _plan(self) -> None:
+        """Before Lightning works out the validation interval, and the steps that schedulers are sized by."""
+        lengths = self._end.gather_lengths(internals.planned_train_batches(self._trainer))
+        self._longest = max(lengths) if lengths else None
+
+    def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        iterators = internals.train_iterators(self._trainer)
+        if iterators is not self._agreed_for:
+            self._agreed_for, self._fetcher, self._examples = iterators, fetcher, {}
+            lengths = self._end.gather_lengths(fetcher.length)
+            self._lengths = lengths if has_true_length(self._trainer) else None
+            self._uneven = self._lengths is not None and len(set(self._lengths)) > 1
+            if self._uneven:
+                self._check_model()
+        original(fetcher if internals.step_takes_iterator(fetcher) else self)
+
+    def __next__(self) -> Any:
+        """Takes the place of Lightning's fetcher."""
+        done, rank = self._trainer.fit_loop.batch_idx + 1, self._trainer.global_rank
+        if self._lengths is not None:
+            rests = [max(length - done, 0) for length in self._lengths]
+            fetched = next(self._fetcher) if rests[rank] else None
+        else:
+            fetched = next(self._fetcher, None)
+            own = 0 if fetched is None else 1 if self._fetcher.done else 2
+            rests = self._end.gather_rests(done, own, report=not self._uneven)
+            if not self._uneven and len(set(rests)) > 1:
+                self._uneven = True
+                self._check_model()
+        if not any(rests):
+            raise StopIteration
+        self._active, self.done = [peer for peer, rest in enumerate(rests) if rest], max(rests) < 2
+        if syncer := getattr(self._trainer.strategy, "_buffer_syncer", None):
+            syncer.follow(self._active[0])
+        if self._anyone_is_idle:
+            self._on_idle()
+            self._share_example("batch", lambda: fetched and fetched[0])
+        return fetched or (self._examples["batch"], done, 0)
+
+    def _share_example(self, name: str, make: Callable[[], Any]) -> None:
+        if name not in self._examples:
+            source = self._active[0]
+            own = make() if source == self._trainer.global_rank else None
+            self._examples[name] = self._trainer.strategy.broadcast(own, source)
+
+    def _to_device(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        batch = original(*args, **kwargs)
+        return _without_samples(batch) if self._trainer.training and self._is_idle else batch
+
+    def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        stand_in = Patches()
+        if self._is_idle:  # still through DDP's `forward`, which prepares the all-reduce
+            stand_in.around(self._trainer.lightning_module, "training_step", lambda *_, **__: self._loss_of_nothing())
+        self._in_step = True
+        try:
+            output = original(*args, **kwargs)
+        finally:
+            self._in_step = False
+            stand_in.undo()
+        if self._anyone_is_idle:
+            self._share_example("output", lambda: _on_host(_without_samples(output)))
+        if self._is_idle and isinstance(example := self._examples["output"], dict):
+            return {**apply_to_collection(example, Tensor, Tensor.to, output.device), "loss": output}
+        return output
+
+    def _loss_of_nothing(self) -> Tensor:
+        trainer = self._trainer
+        weights = [weight for weight in trainer.lightning_module.parameters() if weight.requires_grad]
+        if getattr(trainer.strategy.model, "find_unused_parameters", False):  # an unused weight must get no gradient
+            weights = [next((weight for weight in weights if weight in trainer.optimizers[0].state), weights[0])]
+        return torch.stack([weight.flatten()[:0].sum().real.float() for weight in weights]).sum()
+
+    def _backward(self, original: Callable[..., Any], loss: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """DDP divides by the number of all ranks."""
+        scaled = loss * (self._trainer.world_size / len(self._active)) if self._anyone_is_idle else loss
+        return original(scaled, *args, **kwargs)
+
+    def _log(self, original: Callable[..., None], key: str, *args: Any) -> None:
+        result = self._results[key]
+        alone = self._in_step and self._anyone_is_idle and internals.is_synced_in_step(result)
+        with internals.without_sync(result) if alone else nullcontext():
+            original(key, *args)
+
+    def _check_model(self) -> None:
+        module = self._trainer.lightning_module
+        if not module.automatic_optimization:
+            obstacle = "manual optimization"
+        elif internals.step_takes_iterator(self._fetcher):
+            obstacle = "a training_step that takes dataloader_iter"
+        elif any(getattr(layer, "sparse", False) is True for layer in module.modules()):
+            obstacle = "sparse gradients"
+        else:
+            return
+        raise UnevenBatchesError(f"A rank runs out of batches, and 'join' can't work with {obstacle}. {_REMEDY}")
+
+    def _check_collective(self, origin: Origin) -> None:
+        if self._in_step and self._uneven and origin.cause not in ("", "key"):
+            raise UnevenBatchesError(
+                "uneven_batches='join' can't work here: training_step runs a collective of its own, in which a rank "
+                f"that has run out of batches would be missing. {_REMEDY}"
+            )
+
+
+def _on_host(data: Any) -> Any:
+    return apply_to_collection(data, Tensor, Tensor.cpu)

@@ -1,0 +1,126 @@
+"""Feeds the trail from torch's process groups, and reads a rank's standing from Flight Recorder."""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_resilience.diagnosis.collectives import UNCOUNTED, Operation, Standing
+from lightning_resilience.patches import Patches
+from lightning_resilience.watch import torch_private
+from lightning_resilience.watch.trail import Origin, Trail
+
+# Each method of a process group, the operation's name, and which argument is the input.
+_METHODS = {
+    "allreduce": ("all_reduce", 0),
+    "allreduce_coalesced": ("all_reduce_coalesced", 0),
+    "broadcast": ("broadcast", 0),
+    "reduce": ("reduce", 0),
+    "barrier": ("barrier", None),
+    "allgather": ("all_gather", 1),
+    "all_gather_single": ("all_gather_single", 1),
+    "gather": ("gather", 1),
+    "scatter": ("scatter", 0),
+    "reduce_scatter": ("reduce_scatter", 0),
+    "reduce_scatter_single": ("reduce_scatter_single", 1),
+    "alltoall": ("all_to_all", 1),
+    "all_to_all_single": ("all_to_all_single", 1),
+    "send": ("send", 0),
+    "recv": ("recv", 0),
+    "recv_anysource": ("recv_anysource", 0),
+}
+_END = Operation("the end of the Trainer call", 1, "teardown")
+_RECENT = 16
+_MOST_SHAPES = 2
+_DTYPE_ALIASES = {"byte": "uint8", "char": "int8"}
+
+
+def follow_collectives(trail: Trail, locate: Callable[[], Origin], patches: Patches) -> None:
+    """Wraps the groups' methods and not torch's functions, which a script may have imported by name."""
+    for method, (name, position) in _METHODS.items():
+        if original := vars(dist.ProcessGroup).get(method):
+            setattr(
+                dist.ProcessGroup, method, _noting(getattr(dist.ProcessGroup, method), trail, locate, name, position)
+            )
+            patches.on_undo(lambda method=method, original=original: setattr(dist.ProcessGroup, method, original))  # type: ignore[misc]
+
+    def broadcast_for_ddp(original: Callable[..., Any], group: Any, /, *args: Any) -> Any:
+        trail.note(locate(), group.group_name, "DDP's broadcast")
+        return original(group, *args)
+
+    patches.around(*torch_private.ddp_broadcast(), broadcast_for_ddp)
+
+
+def _noting(
+    original: Callable[..., Any], trail: Trail, locate: Callable[[], Origin], name: str, position: int | None
+) -> Callable[..., Any]:
+    def begin(group: Any, *args: Any, **kwargs: Any) -> Any:
+        key = group.group_name
+        if name in ("send", "recv") and len(args) == 3:
+            ends = [dist.get_rank(), dist.get_global_rank(group, args[1])][:: 1 if name == "send" else -1]
+            trail.members[key := f"{key}: {ends[0]} to {ends[1]}, tag {args[2]}"] = ends
+        elif name == "recv_anysource":
+            key = "any source"
+        if threading.get_ident() == trail.thread:
+            given = args[position] if position is not None and position < len(args) else []
+            tensors = [given] if isinstance(given, torch.Tensor) else given
+            trail.note(locate(), key, name, *_describe([(tensor.shape, tensor.dtype) for tensor in tensors]))
+        elif key in trail.members:  # other threads' collectives come in no fixed order, but their messages count
+            trail.counts[key] += 1
+        return original(group, *args, **kwargs)
+
+    return begin
+
+
+def _describe(tensors: list[tuple[Any, torch.dtype | None]]) -> tuple[str, int | None]:
+    shown = [f"{list(shape)} {str(dtype or '').removeprefix('torch.')}" for shape, dtype in tensors[:_MOST_SHAPES]]
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in tensors if dtype]
+    text = ", ".join(shown + ["..."] * (len(tensors) > len(shown)))
+    return text, sum(sizes) if tensors and len(sizes) == len(tensors) else None
+
+
+def read_standing(trail: Trail, waits_in: str | None, *, blocked: bool) -> Standing:
+    """From a side thread. `waits_in` is what the training thread's stack shows."""
+    last, counts = trail.last, dict(trail.counts)
+    groups = torch_private.group_members()
+    members = groups | trail.members
+    pending, recent, recorded = _recorded(trail.thread, groups)
+    outside_recorder = last is not None and last.group not in groups
+    # Only the stack says that the last call is still pending, so it must show that very operation.
+    if last and (outside_recorder or not recent) and (waits_in or "").startswith(last.name.removesuffix("_single")):
+        pending.append(last)
+    if waits_in == "teardown":
+        pending, counts[_END.group] = [_END], 1
+    if "any source" in counts:  # such a `recv` may have taken any `send`
+        pending, blocked = [o for o in pending if o.name not in ("send", "recv_anysource")], False
+    everyone = dist.get_world_size() if groups else 0
+    known = {o.group: members.get(o.group.rpartition("/")[2], []) for o in pending}
+    listed = {group: ranks for group, ranks in known.items() if 0 < len(ranks) < everyone}
+    return Standing(blocked, pending, recent, counts | recorded, listed)
+
+
+def _recorded(
+    training_thread: int, groups: dict[str, list[int]]
+) -> tuple[list[Operation], list[Operation], dict[str, int]]:
+    """The pending operations, the latest ones, and the counts. Its numbers are its own, hence "backend/group"."""
+    side_threads = {str(t.ident) for t in threading.enumerate() if not t.name.startswith("Dummy")}
+    side_threads.discard(str(training_thread))
+    pending, recent = [], []
+    begun: dict[str, int] = {}
+    for backend, entries in torch_private.flight_records().items():
+        if not entries or entries[0]["record_id"]:  # it is switched off, or has forgotten its oldest entries
+            begun |= {f"{backend}/{name}": UNCOUNTED for name in groups}
+        entries = [entry for entry in entries if not entry["is_p2p"] and entry["process_group"][0] in groups]
+        for index, entry in enumerate(entries):
+            group, number = f"{backend}/{entry['process_group'][0]}", entry["collective_seq_id"]
+            begun[group] = number
+            if not entry["retired"] or index >= len(entries) - _RECENT:
+                names = [_DTYPE_ALIASES.get(name.lower(), name.lower()) for name in entry["input_dtypes"]]
+                tensors = list(zip(entry["input_sizes"], [getattr(torch, n, None) for n in names], strict=False))
+                recent.append(Operation(group, number, entry["profiling_name"].partition(":")[2], *_describe(tensors)))
+                if not entry["retired"] and str(entry.get("thread_id")) not in side_threads:
+                    pending.append(recent[-1])
+    return pending, recent, begun

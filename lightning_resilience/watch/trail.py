@@ -1,0 +1,80 @@
+"""A rank's latest collectives and the lines that called them, in shared memory, where they outlive an abort.
+
+Flight Recorder has stacks too, but takes seconds to print them, misses `send` and `recv`, and dies with its process.
+"""
+
+import json
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_resilience.diagnosis.collectives import Call, Cause, Operation, Site
+from lightning_resilience.diagnosis.source import depends_on_rank
+from lightning_resilience.diagnosis.stacks import Frame
+
+DEPTH = 128
+_RECORD_BYTES = 1024
+_LONGEST_TOPIC = 100
+
+
+class Origin(NamedTuple):
+    """A `Site` before its lines are looked up, which only a verdict needs."""
+
+    step: int
+    cause: Cause = ""
+    topic: str = ""
+    frames: Sequence[tuple[str, int, str]] = ()
+    path: int = 0
+
+
+class Trail:
+    """Belongs to the training thread. Others only read it, or count."""
+
+    def __init__(self, path: Path) -> None:
+        #: How many operations this rank has begun in each group during this Trainer call.
+        self.counts: Counter[str] = Counter()
+        self.members: dict[str, list[int]] = {}
+        self.last: Operation | None = None
+        #: Each is called before a collective begins, and may refuse it by raising.
+        self.listeners: list[Callable[[Origin], None]] = []
+        #: The line that first logged each key.
+        self.logged_keys: dict[str, Sequence[tuple[str, int, str]]] = {}
+        self.thread = threading.get_ident()
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._written = 0
+
+    def note(self, origin: Origin, group: str, name: str, sizes: str = "", size: int | None = None) -> None:
+        for listener in self.listeners:
+            listener(origin)
+        self.counts[group] += 1
+        self.last = Operation(group, self.counts[group], name, sizes, size)
+        self._written += 1
+        step, cause, topic, frames, path = origin
+        for kept in (frames, frames[:1], ()):
+            record = json.dumps([self._written, self.last, step, cause, topic[:_LONGEST_TOPIC], kept, path]).encode()
+            if len(record) <= _RECORD_BYTES:
+                with suppress(OSError):  # with shared memory full, a verdict lacks its lines
+                    os.pwrite(self._descriptor, record.ljust(_RECORD_BYTES), self._written % DEPTH * _RECORD_BYTES)
+                return
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def read_trail(path: Path, depth: int = DEPTH) -> tuple[Call, ...]:
+    """Oldest first."""
+    records = []
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        while record := file.read(_RECORD_BYTES):
+            with suppress(ValueError):  # never written, or being written
+                records.append(json.loads(record.decode()))
+    calls = []
+    for _, operation, step, cause, topic, frames, checksum in sorted(records)[-depth:]:
+        lines = tuple(str(Frame(*frame).with_code()) for frame in frames)
+        guarded = any(depends_on_rank(file, line) for file, line, _ in frames)
+        calls.append(Call(Operation(*operation), Site(step, cause, topic, lines, checksum, guarded)))
+    return tuple(calls)
