@@ -20,10 +20,13 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/failures.py
 	$(BIN)/python benchmarks/download.py
 	$(BIN)/python benchmarks/buffers.py
+	$(BIN)/python benchmarks/saving.py
 
-# torch goes first and pinned, so that no other package picks its version.
+# torch goes first and pinned, so that no other package picks its version. litData is tested without
+# its torchvision, whose build may not fit that torch.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps litdata
 	touch $@

@@ -1,4 +1,4 @@
-"""Files that no reader ever sees in part."""
+"""Where this package keeps files, and how it writes them so that no reader ever sees a part."""
 
 import os
 import secrets
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+import platformdirs
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -23,3 +25,8 @@ def write_whole(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def cache_root() -> Path:
+    chosen = os.environ.get("LIGHTNING_RESILIENCE_CACHE")
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("lightning-resilience")

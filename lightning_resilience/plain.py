@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 #: A tensor as (dtype, shape, contents).
@@ -16,6 +17,7 @@ SMALL_TENSOR_BYTES = 64 * 1024
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _CHECKSUM_BLOCK = 2**20
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -68,6 +70,35 @@ def unpack(packed: Packed) -> torch.Tensor:
     return torch.frombuffer(bytearray(contents), dtype=_DTYPES[dtype]).reshape(shape).clone()
 
 
+def pack_tree(node: Any) -> Any:
+    """Plain data for containers of tensors and arrays. Raises `TypeError` for anything else."""
+    if type(node) in _ATOMS:
+        return node
+    if isinstance(node, dict):
+        return "dict", [(pack_tree(key), pack_tree(value)) for key, value in node.items()]
+    if type(node) in _CONTAINERS.values():
+        return type(node).__name__, [pack_tree(item) for item in node]
+    if is_ordinary(node):
+        return "tensor", pack(node)
+    if isinstance(node, np.ndarray | np.generic) and not node.dtype.hasobject:
+        return "array" if isinstance(node, np.ndarray) else "scalar", (node.dtype.str, node.shape, node.tobytes())
+    raise TypeError(f"a {type(node).__name__} is not plain data")
+
+
+def unpack_tree(node: Any) -> Any:
+    if type(node) in _ATOMS:
+        return node
+    kind, contents = node
+    if kind == "dict":
+        return {unpack_tree(key): unpack_tree(value) for key, value in contents}
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind](map(unpack_tree, contents))
+    if kind == "tensor":
+        return unpack(contents)
+    array = np.frombuffer(contents[2], contents[0]).reshape(contents[1]).copy()
+    return array if kind == "array" else array[()]
+
+
 def dumps(plain: object) -> bytes:
     return pickle.dumps(plain, protocol=4)
 
@@ -87,8 +118,11 @@ def snapshot(state: Any) -> Any:
     return _rebuild(state, _copy_if_small)
 
 
-def copy_to_host(state: Any) -> Any:
-    """A copy with every tensor in host memory. Tied weights stay tied."""
+def copy_to_host(state: Any, spare: dict[object, list[torch.Tensor]] | None = None) -> Any:
+    """A copy with every tensor in host memory. Tied weights stay tied.
+
+    It fills the `spare` tensors of `host_tensors` where it can, which is several times as fast as fresh memory.
+    """
     copies: dict[object, torch.Tensor] = {}
 
     def copy_leaf(leaf: Any) -> Any:
@@ -96,10 +130,26 @@ def copy_to_host(state: Any) -> Any:
             return leaf
         key = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()) if is_ordinary(leaf) else id(leaf)
         if key not in copies:
-            copies[key] = leaf.detach().to("cpu", copy=True)
+            if not is_ordinary(leaf) or leaf.nbytes <= SMALL_TENSOR_BYTES:
+                copies[key] = leaf.detach().to("cpu", copy=True)
+            elif spare and (fitting := spare.get((leaf.dtype, leaf.shape))):
+                copies[key] = fitting.pop().copy_(leaf.detach())
+            else:
+                pinned = leaf.is_cuda and spare is not None  # pinning waits for the device, which may be stuck
+                copies[key] = torch.empty_like(leaf, device="cpu", pin_memory=pinned).copy_(leaf.detach())
         return copies[key]
 
     return _rebuild(state, copy_leaf)
+
+
+def host_tensors(copied: Any) -> dict[object, list[torch.Tensor]]:
+    """The large tensors of a copy that is no longer needed, by their type and shape."""
+    leaves: dict[int, torch.Tensor] = {}
+    _rebuild(copied, lambda leaf: is_ordinary(leaf) and leaves.setdefault(id(leaf), leaf))
+    spare: dict[object, list[torch.Tensor]] = {}
+    for leaf in leaves.values():
+        spare.setdefault((leaf.dtype, leaf.shape), []).append(leaf)
+    return spare
 
 
 def tensor_bytes(state: Any) -> int:

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from tests.harness.job import Job, Server
+from tests.harness.s3 import S3
 from tests.harness.web import Web
 
 
@@ -17,6 +18,13 @@ def server(tmp_path_factory):
 def web():
     with Web() as web:
         yield web
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    s3 = S3(monkeypatch)
+    yield s3
+    s3.server.shutdown()
 
 
 @pytest.fixture

@@ -6,18 +6,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from lightning_resilience.artifacts.request import Request
-from lightning_resilience.files import write_whole
+from lightning_resilience.files import cache_root, write_whole
 
 #: The folder for this layout. A release with another layout uses another.
 LAYOUT = "v1"
-
-
-def cache_root() -> Path:
-    chosen = os.environ.get("LIGHTNING_RESILIENCE_CACHE")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("lightning-resilience")
 
 
 def _key(request: Request, entries: Path) -> str:

@@ -15,13 +15,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_resilience.artifacts.cache import Entry, cache_root
+from lightning_resilience.artifacts.cache import Entry
 from lightning_resilience.artifacts.download import describe_failure, fill
 from lightning_resilience.artifacts.errors import FetchError, remedy_for
 from lightning_resilience.artifacts.lease import Lease
 from lightning_resilience.artifacts.request import CONNECT_TIMEOUT, MAX_UNPACKED_SIZE, READ_TIMEOUT, Request
 from lightning_resilience.artifacts.sink import Cancelled
-from lightning_resilience.files import write_whole
+from lightning_resilience.files import cache_root, write_whole
 from lightning_resilience.sync import team as teams
 from lightning_resilience.sync.retries import RETRIES, RETRY_FOR, will_pass
 from lightning_resilience.sync.waiting import wait_for_other_ranks

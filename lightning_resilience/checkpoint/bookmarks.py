@@ -41,7 +41,7 @@ class Bookmarks:
         self._copy: Holding | None = None
         self._begun = -1
         self._limit: int | None = None
-        self._readers = 0
+        self._readers = self._copy_readers = 0
 
     @property
     def live(self) -> bool:
@@ -64,8 +64,20 @@ class Bookmarks:
         with self._changed:
             self.last, self._live, self._begun = bookmark, True, bookmark.serial
 
+    @property
+    def copied(self) -> int:
+        return self._copy.bookmark.serial if self._copy else -1
+
     def keep(self, copy: Holding | None) -> None:
         self._copy = copy
+
+    def give_up_copy(self) -> dict[str, Any] | None:
+        """Return the copy's contents, to be overwritten. None while it is being saved: there are never two."""
+        with self._changed:
+            if self._copy_readers:
+                return None
+            held, self._copy = self._copy, None
+            return (held and held.copy) or {}
 
     def hold(self, limit: int = -1) -> int:
         """Let training go as far as the bookmark that it has begun, or `limit`, and return which that is."""
@@ -89,10 +101,13 @@ class Bookmarks:
         with self._changed:
             holding = next((held for held in self.holdings() if held.bookmark.serial == serial), None)
             blocks_training = holding is not None and holding.copy is None
+            reads_copy = holding is not None and not blocks_training
             self._readers += blocks_training
+            self._copy_readers += reads_copy
         try:
             yield holding
         finally:
             with self._changed:
                 self._readers -= blocks_training
+                self._copy_readers -= reads_copy
                 self._changed.notify_all()

@@ -29,6 +29,13 @@ class Changes:
         self._probe: dict[str, int] | None = None
         self._updates = 0
 
+    def known(self) -> list[list[str]]:
+        return [list(self.changing_buffers), list(self.restless_weights)]
+
+    def recall(self, known: Sequence[Sequence[str]]) -> None:
+        """What an earlier attempt has found, since this one may fail before its own first probe ends."""
+        self.changing_buffers, self.restless_weights = map(set, known)
+
     def at_bookmark(self) -> bool:
         """Begin a probe if one is due: at the first steps, and then at doubling intervals."""
         if self._updates & (self._updates - 1):
@@ -60,6 +67,8 @@ class Changes:
         """The tensors that may have changed since the bookmark, which has no copy of them."""
         counts = zip(self._weights, counts_at_bookmark, self.write_counts(), strict=False)
         weights = {name for name, before, now in counts if before != now} | self.restless_weights
+        if probe := self._probe:
+            weights |= _changed(probe, fingerprints(self._weights.items()))
         buffers = _changed(self._large_buffers, fingerprints(self._constant_buffers()))
         return sorted((weights - set(copied)) | buffers)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from lightning_resilience import plain
 from lightning_resilience.checkpoint import rng
@@ -21,6 +22,15 @@ def _samplers(loaders: Sequence[object]) -> list[Any]:
     return found
 
 
+def _with_epoch(loaders: Sequence[object]) -> list[Any]:
+    return [sampler for sampler in _samplers(loaders) if type(getattr(sampler, "epoch", None)) is int]
+
+
+def shares_one_order(loaders: Sequence[object]) -> bool:
+    """Whether the ranks take turns through one order, so that a place in it means the same for any number of them."""
+    return len(loaders) == 1 and any(type(sampler) is DistributedSampler for sampler in _samplers(loaders))
+
+
 def generators_of(loaders: Sequence[object]) -> list[torch.Generator]:
     candidates = (getattr(owner, "generator", None) for owner in (*loaders, *_samplers(loaders)))
     return list({id(found): found for found in candidates if isinstance(found, torch.Generator)}.values())
@@ -34,16 +44,38 @@ class Milestones:
         self.replaying = False
         self._device, self._loaders = device, loaders
 
-    def reach(self, milestone: Milestone) -> None:
-        loaders = self._loaders()
-        generators = generators_of(loaders)
-        samplers = [sampler for sampler in _samplers(loaders) if type(getattr(sampler, "epoch", None)) is int]
+    @property
+    def cycles(self) -> set[int]:
+        """The batches of this epoch for which a shorter loader of several began anew."""
+        return {int(name.removeprefix("cycle ")) for name in self.recorded if name.startswith("cycle ")}
+
+    def begin_epoch(self) -> None:
         if not self.replaying:
-            state = rng.capture(self._device, generators), [sampler.epoch for sampler in samplers]
-            self.recorded[milestone] = plain.dumps(state)
+            self.recorded = {name: state for name, state in self.recorded.items() if not name.startswith("cycle ")}
+
+    def note_cycle(self, batch: int, state: bytes) -> None:
+        """Earlier cycles need no state: their order is forgotten, and a loader's own generator is in this one."""
+        self.recorded = {name: b"" if name.startswith("cycle ") else kept for name, kept in self.recorded.items()}
+        self.recorded[f"cycle {batch}"] = state
+
+    def reach_cycle(self, batch: int) -> bool:
+        if self.recorded.get(f"cycle {batch}"):
+            self.restore(self.recorded[f"cycle {batch}"])
+        return f"cycle {batch}" in self.recorded
+
+    def capture(self) -> bytes:
+        loaders = self._loaders()
+        return plain.dumps((rng.capture(self._device, generators_of(loaders)), [s.epoch for s in _with_epoch(loaders)]))
+
+    def reach(self, milestone: Milestone) -> None:
+        if not self.replaying:
+            self.recorded[milestone] = self.capture()
         elif milestone in self.recorded:
-            random_state, epochs = plain.loads(self.recorded[milestone])
-            rng.restore(random_state, self._device, generators)
-            for sampler, epoch in zip(samplers, epochs, strict=False):
-                if sampler.epoch != epoch:
-                    sampler.epoch = epoch
+            self.restore(self.recorded[milestone])
+
+    def restore(self, state: bytes) -> None:
+        loaders, (random_state, epochs) = self._loaders(), plain.loads(state)
+        rng.restore(random_state, self._device, generators_of(loaders))
+        for sampler, epoch in zip(_with_epoch(loaders), epochs, strict=False):
+            if sampler.epoch != epoch:
+                sampler.epoch = epoch

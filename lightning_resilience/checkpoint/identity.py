@@ -27,6 +27,11 @@ _VOLATILE = re.compile(
     r"|(?<![0-9a-z.])(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8,}(?![0-9a-z])"  # a random id
 )
 
+# Options for the world size and the length of a run, which may change when it is resumed.
+_FREE_OPTION = re.compile(
+    r"(?:-{1,2}|\+{0,2})(?:[\w-]+\.)*(?:devices|(?:(?:num|n)[-_]?)?(?:gpus|devices|nodes|epochs)|world[-_]size"
+    r"|nproc(?:[-_]per[-_]node)?|num[-_]processes|local[-_]rank|(?:max|min)[-_](?:epochs|steps|time))"
+)
 _calls: Counter[str] = Counter()
 
 
@@ -44,12 +49,32 @@ class Identity(NamedTuple):
     site: str
 
 
+def without_free_options(command: Sequence[str]) -> list[str]:
+    kept, skips_values = list(command[:1]), 0
+    for argument in command[1:]:
+        name, equals, _ = argument.partition("=")
+        if _FREE_OPTION.fullmatch(name) and (equals or name.startswith("-")):
+            skips_values = 0 if equals else 1
+        elif skips_values == 1 and not argument.startswith("--"):
+            skips_values = 2
+        elif not (skips_values and argument.isdigit()):  # as in `--devices 0 1`
+            kept.append(argument)
+            skips_values = 0
+    return kept
+
+
 def identify(
     command: Sequence[str], kind: str, site: CallSite, model: nn.Module, settings: object, run_name: str | None
 ) -> Identity:
     """Call it once for each Trainer call: calls that are alike in everything are told apart by their order."""
     shapes = {name: None if is_lazy(weight) else list(weight.shape) for name, weight in model.named_parameters()}
-    facts = run_name or [command, type(model).__qualname__, shapes, settings, os.environ.get("SLURM_ARRAY_TASK_ID")]
+    facts = run_name or [
+        without_free_options(command),
+        type(model).__qualname__,
+        shapes,
+        settings,
+        os.environ.get("SLURM_ARRAY_TASK_ID"),
+    ]
     which = [kind, site.loop_values, _count([kind, site.loop_values, facts])]
     if run_name is None:
         script = re.sub(r"[^A-Za-z0-9_.]+", "_", Path(command[0]).name.removesuffix(".py"))[:64]
@@ -76,7 +101,7 @@ def _stable(value: object) -> object:
     if isinstance(value, PurePath | Enum):
         return str(value)
     if isinstance(value, Mapping):
-        return {str(_stable(key)): _stable(item) for key, item in value.items()}
+        return {str(_stable(key)): _stable(item) for key, item in value.items() if not _FREE_OPTION.fullmatch(str(key))}
     if isinstance(value, set | frozenset):
         return sorted(str(_stable(item)) for item in value)
     if isinstance(value, list | tuple):
@@ -84,5 +109,5 @@ def _stable(value: object) -> object:
     if isinstance(value, Namespace):
         return _stable(vars(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: _stable(getattr(value, field.name, None)) for field in dataclasses.fields(value)}
+        return _stable({field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)})
     return _ADDRESS.sub("", repr(value))

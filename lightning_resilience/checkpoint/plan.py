@@ -1,5 +1,6 @@
 """Decides which bookmark to save, and on which rank."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ class Offer(NamedTuple):
     reached: int
     #: The serial and the step of each bookmark whose weights it holds.
     holdings: Sequence[Sequence[int]]
+    #: With a sharded optimizer: each rank of its host, and a bookmark at which that rank's shard is kept.
+    shards: Sequence[Sequence[int]] | None = None
 
 
 class Plan(NamedTuple):
@@ -20,13 +23,16 @@ class Plan(NamedTuple):
     savers: list[int]
 
 
-def choose(offers: Mapping[int, Offer], oldest_left: int | None) -> Plan | None:
+def choose(offers: Mapping[int, Offer], oldest_left: int | None, world_size: int = 1) -> Plan | None:
     """`oldest_left` is the oldest last bookmark among the ranks that are in no state to make an offer."""
     reached_by_all = min([offer.reached for offer in offers.values()] + ([] if oldest_left is None else [oldest_left]))
     holders: dict[tuple[int, int], list[int]] = {}
+    kept = {(rank, serial) for offer in offers.values() for rank, serial in offer.shards or ()}
+    shard_counts = Counter(serial for _, serial in kept)
     for rank, offer in sorted(offers.items()):
         for serial, step in offer.holdings:
-            holders.setdefault((serial, step), []).append(rank)
+            if offer.shards is None or shard_counts[serial] == world_size:
+                holders.setdefault((serial, step), []).append(rank)
 
     def merit(bookmark: tuple[int, int]) -> tuple[int, bool, int]:
         # Losing no step comes before exactness. Within a step, the nearer to every rank's own state the better.

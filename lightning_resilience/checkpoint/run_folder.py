@@ -1,4 +1,4 @@
-"""The folder in which a run keeps its checkpoints and incidents."""
+"""The folder in which a run keeps its record, its incidents and its checkpoints."""
 
 import errno
 import fcntl
@@ -6,60 +6,55 @@ import json
 import os
 import re
 import secrets
-import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
-from lightning_resilience.diagnosis.incident import Incident
-from lightning_resilience.files import PARTIAL_SUFFIX, write_whole
+from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
+from lightning_resilience.checkpoint.storage import Root, Storage, retried
+from lightning_resilience.checkpoint.tenancy import Tenancy
+from lightning_resilience.console import say
+from lightning_resilience.diagnosis.incident import Incident, read_incidents
+from lightning_resilience.files import write_whole
 
 FORMAT = 1
-KEPT_CHECKPOINTS = 2
-_CHECKPOINT_NAME = re.compile(r"step-(\d+)-(\d+)\.ckpt")
-
-
-class Checkpoint(NamedTuple):
-    serial: int
-    step: int
-    path: Path
-
-
-def check_writable(root: str | os.PathLike[str]) -> Path:
-    """Refuse now a folder that would fail when it matters. Creates nothing."""
-    remedy = "Give a local, writable folder as ResilienceCallback(dirpath=...) or Trainer(default_root_dir=...)."
-    if "://" in os.fspath(root):
-        raise ValueError(f"Recovery checkpoints can't be kept at a URL such as {os.fspath(root)}. {remedy}")
-    path = Path(root).expanduser().absolute()
-    try:
-        existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
-        with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
-            probe.write(b"probe")
-    except OSError as error:
-        raise OSError(f"Recovery checkpoints can't be written to {path}: {error.strerror}. {remedy}") from None
-    return path
+_RECORD = "run.json"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """With a URL, the local folder is a working copy: all is written here first, and uploaded by `secure`."""
+
+    def __init__(self, path: Path, url: str | None = None) -> None:
+        self.path, self.url = path, url
+        self._remote = Storage(url) if url else None
+        self.checkpoints = CheckpointFiles(path / "checkpoints", Storage(f"{url}/checkpoints") if url else None)
+        self.tenancy: Tenancy | None = None
         self._lock: int | None = None
 
+    def encode(self) -> str:
+        return json.dumps([str(self.path), self.url])
+
     @classmethod
-    def open(cls, root: Path, name: str, *, resume: bool) -> "RunFolder":
+    def decode(cls, text: str | bytes) -> "RunFolder":
+        path, url = json.loads(text)
+        return cls(Path(path), url)
+
+    @classmethod
+    def open(cls, root: Root, name: str, job: int, *, resume: bool) -> "RunFolder":
         """The latest run of that name if it is unfinished and no live job has it, or else a new one."""
-        root.mkdir(parents=True, exist_ok=True)
+        root.path.mkdir(parents=True, exist_ok=True)
         pattern = re.compile(rf"{re.escape(name)}(?:@(\d+))?")
-        taken = sorted(int(match[1] or 1) for entry in os.listdir(root) if (match := pattern.fullmatch(entry)))
+        entries = Storage(root.url).names() if root.url else os.listdir(root.path)
+        taken = sorted(int(match[1] or 1) for entry in entries if (match := pattern.fullmatch(entry)))
 
         def numbered(number: int) -> "RunFolder":
-            return cls(root / (name if number == 1 else f"{name}@{number}"))
+            entry = name if number == 1 else f"{name}@{number}"
+            return cls(root.path / entry, root.url and f"{root.url}/{entry}")
 
         for folder in map(numbered, reversed(taken if resume else [])):
-            if folder.acquire():
-                if not folder.record()["finished"]:
+            if folder._is_finished() or folder.acquire(job):
+                if not folder._is_finished():
                     return folder
                 folder.close()
                 break
@@ -67,12 +62,15 @@ class RunFolder:
         while True:
             number += 1
             with suppress(FileExistsError):
-                (folder := numbered(number)).path.mkdir()
-                if folder.acquire():
+                (folder := numbered(number)).path.mkdir(exist_ok=root.url is not None)
+                if folder.acquire(job):
                     return folder
 
-    def acquire(self) -> bool:
-        """Take the folder for this job, unless another live one has it."""
+    def _is_finished(self) -> bool:
+        return bool(self._parse(self._remote.read(_RECORD))["finished"] if self._remote else self.record()["finished"])
+
+    def acquire(self, job: int, *, again: bool = False) -> bool:
+        """Take the folder, unless another live job has it. `job` is the process that lasts as long as this one."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -81,68 +79,111 @@ class RunFolder:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: this file system has no locks
                 self.close()
                 return False
-        if not (self.path / "run.json").exists():
-            self._update()
-        for partial in self.path.glob(f"checkpoints/.step-*{PARTIAL_SUFFIX}"):  # of a save that was killed
-            partial.unlink(missing_ok=True)
+        has_copy = again and (self.path / _RECORD).exists()
+        try:
+            tenancy = Tenancy(self._remote or Storage(str(self.path)), job)
+            if not tenancy.begin(was_ours=again):
+                self.close()
+                return False
+            self.tenancy = tenancy
+            self._download_notes(keep_record=has_copy)
+        except OSError as error:
+            if not has_copy:
+                raise
+            say(f"going on with this host's copy of the run, since the storage fails: {error}")
+        if not (self.path / _RECORD).exists():
+            self.update(upload=True)
+        self.checkpoints.remove_partial()
         return True
 
+    def _download_notes(self, *, keep_record: bool) -> None:
+        if (remote := self._remote) is None:
+            return
+        if not keep_record:
+            if (record := remote.read(_RECORD)) is not None:
+                self._write(self.path / _RECORD, record)
+            else:  # the user has deleted the run there, to start afresh
+                for stale in (self.path / _RECORD, *self.path.glob("incidents/*.json")):
+                    stale.unlink(missing_ok=True)
+                self.checkpoints.remove_local()
+        for name in remote.names("incidents"):
+            if name.endswith(".json") and not (self.path / "incidents" / name).exists():
+                remote.download(f"incidents/{name}", self.path / "incidents" / name)
+
     def close(self) -> None:
+        if self.tenancy:
+            self.tenancy.end()
+            self.tenancy = None
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
     def record(self) -> dict[str, Any]:
-        path = self.path / "run.json"
+        with suppress(FileNotFoundError):
+            return self._parse((self.path / _RECORD).read_bytes())
+        return self._parse(None)
+
+    def _parse(self, data: bytes | None) -> dict[str, Any]:
+        path = f"{self.url or self.path}/{_RECORD}"
+        empty = {"format": FORMAT, "finished": False, "attempts": [], "loggers": []}
         try:
-            record: dict[str, Any] = json.loads(path.read_bytes())
+            record = empty if data is None else json.loads(data)
             found = record["format"]
-        except FileNotFoundError:
-            return {"format": FORMAT, "finished": False, "fired": {}}
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged ({error}). Delete that file to resume from the checkpoints.") from None
         if found != FORMAT:
             raise ValueError(f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade the package.")
-        return record
+        return empty | dict(record)
 
-    def mark_finished(self, finished: bool = True) -> None:
-        self._update(finished=finished)
+    def update(self, *, upload: bool = False, **changes: object) -> None:
+        data = json.dumps(self.record() | changes, indent=1).encode()
+        self._write(self.path / _RECORD, data)
+        if upload and self._remote:
+            self._remote.write(_RECORD, data)
 
-    def _update(self, **changes: object) -> None:
-        record = self.record() | changes
-        with write_whole(self.path / "run.json") as file:
-            file.write(json.dumps(record, indent=1).encode())
+    def mark_finished(self) -> None:
+        """The same command is to start anew. Local checkpoints stay, for a restart within this job."""
+        self.update(upload=True, finished=True)
+        self._upload_incidents()
+        self.checkpoints.remove_uploaded()
 
-    def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
-        matches = ((_CHECKPOINT_NAME.fullmatch(path.name), path) for path in self.path.glob("checkpoints/*.ckpt"))
-        return sorted(Checkpoint(int(match[2]), int(match[1]), path) for match, path in matches if match)
-
-    def newest(self) -> Checkpoint | None:
-        return max(self.checkpoints(), default=None)
-
-    def newest_step(self) -> int | None:
-        newest = self.newest()
-        return None if newest is None else newest.step
-
-    def add_checkpoint(self, step: int, serial: int, write: Callable[[BinaryIO], None]) -> None:
-        (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
-        with write_whole(self.path / "checkpoints" / f"step-{step:08d}-{serial}.ckpt") as file:
-            write(file)
-        self.remove_checkpoints(keep=KEPT_CHECKPOINTS)
-
-    def remove_checkpoints(self, keep: int = 0) -> None:
-        for checkpoint in self.checkpoints()[::-1][keep:]:
-            checkpoint.path.unlink(missing_ok=True)
+    def incidents(self) -> list[Incident]:
+        return read_incidents(self.path)
 
     def add_incident(self, incident: Incident) -> Path:
-        """Store it, and lengthen the default deadline that fired for the rest of the run."""
         when = time.strftime("%Y%m%dT%H%M%S", time.gmtime(incident.time)) + f".{int(incident.time % 1 * 1000):03d}Z"
         path = self.path / "incidents" / f"{when}-{incident.kind}-{secrets.token_hex(2)}.json"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with write_whole(path) as file:
-            file.write(incident.encode())
-        if name := incident.default_timeout:
-            fired = self.record()["fired"]
-            self._update(fired=fired | {name: fired.get(name, 0) + 1})
+        self._write(path, incident.encode())
         return path
+
+    def remove_incident(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        if self._remote:
+            self._remote.remove(f"incidents/{path.name}")
+
+    def secure(self) -> None:
+        """Make what this host has written outlast the host. It may take minutes, and says if it fails."""
+        try:
+            self.checkpoints.secure()
+            self._upload_incidents()
+            if self._remote and self.tenancy:
+                self._remote.upload(self.path / _RECORD, _RECORD)
+        except OSError as error:
+            trouble = f"uploading to {self.url}" if self.url else "flushing the checkpoint to disk"
+            say(f"{trouble} failed ({error}). The files stay in {self.path}, and the next save tries again.")
+
+    def _upload_incidents(self) -> None:
+        if self._remote:
+            uploaded = self._remote.names("incidents")
+            for path in self.path.glob("incidents/*.json"):
+                if path.name not in uploaded:
+                    self._remote.upload(path, f"incidents/{path.name}")
+
+    @staticmethod
+    def _write(path: Path, data: bytes) -> None:
+        def attempt() -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with write_whole(path) as file:
+                file.write(data)
+
+        retried(attempt)

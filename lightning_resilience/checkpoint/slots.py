@@ -5,16 +5,18 @@ import struct
 import zlib
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lightning_resilience.watch.node import Node
 
-_HEADER = struct.Struct("<q?II")  # serial, provisional, length, checksum
+_HEADER = struct.Struct("<q?QQI")  # serial, provisional, the two lengths, checksum
 
 #: `provisional` is taken before a step's backward pass, for a rank that dies between the all-reduce and its bookmark.
 #: `pause` belongs to the copy of the weights, which may be many steps old.
-Shelf = Literal["bookmark", "provisional", "pause"]
-_SHELVES: tuple[Shelf, ...] = ("bookmark", "pause", "provisional")
+#: `rescue` is written at failure time, for a shard that is too large to write at each step.
+Shelf = Literal["bookmark", "provisional", "pause", "rescue"]
+_SHELVES: tuple[Shelf, ...] = ("bookmark", "pause", "rescue", "provisional")
 # Ranks can be one bookmark apart, so the one before the newest is kept too.
 _DEPTH = 2
 
@@ -23,28 +25,41 @@ class Slot(NamedTuple):
     serial: int
     provisional: bool
     state: bytes
+    #: This rank's part of a sharded optimizer's state.
+    shard: bytes = b""
 
     def encode(self) -> bytes:
-        return _HEADER.pack(self.serial, self.provisional, len(self.state), zlib.crc32(self.state)) + self.state
+        checksum = zlib.crc32(self.shard, zlib.crc32(self.state))
+        header = _HEADER.pack(self.serial, self.provisional, len(self.state), len(self.shard), checksum)
+        return b"".join([header, self.state, self.shard])
 
     @classmethod
     def decode(cls, data: bytes) -> "Slot | None":
         """None for a slot whose writer died in the middle."""
         if len(data) < _HEADER.size:
             return None
-        serial, provisional, length, checksum = _HEADER.unpack_from(data)
+        serial, provisional, length, shard_length, checksum = _HEADER.unpack_from(data)
         state = data[_HEADER.size : _HEADER.size + length]
-        return cls(serial, provisional, state) if zlib.crc32(state) == checksum else None
+        shard = data[_HEADER.size + length : _HEADER.size + length + shard_length]
+        return cls(serial, provisional, state, shard) if zlib.crc32(shard, zlib.crc32(state)) == checksum else None
+
+
+def _read_header(path: Path) -> tuple[int, ...] | None:
+    with suppress(FileNotFoundError, struct.error), path.open("rb") as file:
+        return _HEADER.unpack(file.read(_HEADER.size))
+    return None
 
 
 class Slots:
     def __init__(self, node: Node, rank: int) -> None:
         self._node, self._rank = node, rank
+        #: Whether a rank's state is whole only with its shard.
+        self.sharded = False
         self._descriptors: dict[str, int] = {}
         self._turns: Counter[Shelf] = Counter()
         self._newest: dict[Shelf, int] = {}
 
-    def write(self, shelf: Shelf, serial: int, state: bytes) -> None:
+    def write(self, shelf: Shelf, serial: int, state: bytes, shard: bytes = b"") -> None:
         """Raises `OSError` when memory is full, where a write to a mapping would kill the process."""
         if self._newest.get(shelf) != serial:
             self._turns[shelf] += 1
@@ -52,19 +67,32 @@ class Slots:
         name = f"{shelf}-{self._turns[shelf] % _DEPTH}"
         if name not in self._descriptors:
             self._descriptors[name] = os.open(self._node.file(name, self._rank), os.O_WRONLY | os.O_CREAT, 0o600)
-        data = Slot(serial, shelf == "provisional", state).encode()
-        if os.pwrite(self._descriptors[name], data, 0) < len(data):
-            raise OSError(f"no space is left in {self._node.path.parent}")
+        data = Slot(serial, shelf == "provisional", state, shard).encode()
+        view, written = memoryview(data), 0
+        while written < len(data):  # one write takes 2 GB at most
+            written += os.pwrite(self._descriptors[name], view[written:], written)
 
     def read(self, rank: int, serial: int, shelves: tuple[Shelf, ...] = _SHELVES) -> Slot | None:
         """The best record of any rank on this host at that bookmark."""
-        for shelf in shelves:
-            for turn in range(_DEPTH):
-                with suppress(FileNotFoundError):
-                    slot = Slot.decode(self._node.file(f"{shelf}-{turn}", rank).read_bytes())
-                    if slot and slot.serial == serial:
+        best = None
+        for path in self._paths(rank, shelves):
+            if (header := _read_header(path)) and header[0] == serial:
+                slot = Slot.decode(path.read_bytes())
+                if slot and slot.serial == serial:
+                    if self.is_final(slot):
                         return slot
-        return None
+                    best = best or slot
+        return best
+
+    def is_final(self, slot: Slot | None) -> bool:
+        return slot is not None and not slot.provisional and (bool(slot.shard) or not self.sharded)
+
+    def serials_with_shard(self, rank: int) -> list[int]:
+        headers = filter(None, map(_read_header, self._paths(rank, _SHELVES)))
+        return [header[0] for header in headers if header[3] and self.is_final(self.read(rank, header[0]))]
+
+    def _paths(self, rank: int, shelves: tuple[Shelf, ...]) -> list[Path]:
+        return [self._node.file(f"{shelf}-{turn}", rank) for shelf in shelves for turn in range(_DEPTH)]
 
     def close(self) -> None:
         while self._descriptors:

@@ -1,7 +1,9 @@
 """The verdict on one failure, as it is printed and stored."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 FORMAT = 1
@@ -54,3 +56,12 @@ class Incident:
         fields = json.loads(data)
         del fields["format"]
         return cls(**fields)
+
+
+def read_incidents(run_folder: Path) -> list[Incident]:
+    """Oldest first. A file that is not an incident is passed over."""
+    incidents = []
+    for path in sorted(run_folder.glob("incidents/*.json")):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            incidents.append(Incident.decode(path.read_bytes()))
+    return incidents

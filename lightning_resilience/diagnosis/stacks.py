@@ -20,7 +20,7 @@ _OUR_WAITS = {name: name for name in ("barrier", "run_on_rank_zero", "rank_zero_
     "on_finish": "teardown",
     "_wait_until_all_skip": "a skipped step",
 }
-_WRAPPERS = ("watch/collective_log.py", "watch/pace.py", "plugins/stragglers.py")
+_WRAPPERS = ("watch/collective_log.py", "watch/pace.py", "plugins/stragglers.py", "_dynamo/eval_frame.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -28,6 +29,7 @@ from lightning_resilience.launch.rank import RankSpec, run_rank
 from lightning_resilience.launch.restarts import RestartPolicy
 from lightning_resilience.launch.signals import ECHO_SECONDS, INTERRUPTED_TWICE
 from lightning_resilience.launch.supervisor import SAME_COMMAND, AgentLink
+from lightning_resilience.watch.board import polls
 from lightning_resilience.watch.deadlines import STOCK_TIMEOUT
 from lightning_resilience.watch.node import make_scratch
 from lightning_resilience.watch.processes import ProcessId
@@ -160,10 +162,20 @@ class Agent(SimpleElasticAgent):
     def _finish(self, status: int) -> RunResult:
         if status:
             self._server.end_all()
+            if status != INTERRUPTED_TWICE and (folder := self._attempt.link.run_folder()):
+                self._secure(folder)
         else:
             seeds.forget(self._job.seeds_file)
         self.exit_status, self._remaining_restarts = status, 0
         return RunResult(WorkerState.FAILED if status else WorkerState.SUCCEEDED)
+
+    def _secure(self, folder: RunFolder) -> None:
+        """No later attempt will upload what the last one saved. Ctrl-C gives that up."""
+        thread = threading.Thread(target=folder.secure, daemon=True)
+        thread.start()
+        for _ in polls(STOCK_TIMEOUT):
+            if not thread.is_alive() or signal.SIGINT in self._signals:
+                return
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
         self._server.end_all()

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from lightning_resilience.checkpoint.rescue import Outcome
-from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.console import say
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
 from lightning_resilience.diagnosis.verdict import judge
@@ -98,10 +97,10 @@ class Attempt:
             for rank in evidence
         ]
         incident = judge(alarm, evidence, world_size=len(evidence), now=time.time())
-        path = self.link.run_folder()
-        outcome = Outcome(step=RunFolder(path).newest_step() if path else None)
+        folder = self.link.run_folder()
+        outcome = Outcome(step=folder.checkpoints.newest_step() if folder else None)
         saved = outcome.describe(max(rank.step for rank in evidence))
         say(*incident.headline(), saved)
-        if path:
-            record(RunFolder(path), incident)
-        return Ending(incident, call, str(path or ""), outcome.step, saved, grace=0.0)
+        if folder:
+            record(folder, incident)
+        return Ending(incident, call, str(folder.path) if folder else "", outcome.step, saved, grace=0.0)

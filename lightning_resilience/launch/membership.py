@@ -4,11 +4,11 @@ import atexit
 import itertools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from torch.distributed import PrefixStore
@@ -57,7 +57,8 @@ class Place(NamedTuple):
 class RunChoice(NamedTuple):
     #: None for a call that has no run of its own.
     identity: Identity | None
-    open_folder: Callable[[], RunFolder]
+    #: Takes the process that lasts as long as the job.
+    open_folder: Callable[[int], RunFolder]
 
 
 def introduce_rank_zero() -> None:
@@ -77,7 +78,8 @@ class Membership:
     call: int
     #: How often each default deadline has fired in this run.
     fired: dict[str, int]
-    checkpoint: Path | None
+    #: What the run's record says of its loggers.
+    loggers: list[Any]
     #: Whether an earlier attempt of this job has made this call.
     restarted: bool
 
@@ -88,13 +90,11 @@ class Membership:
             atexit.register(
                 _remove_once_all_end_well, self.folder, address, board.store_key("ended-well"), board.world_size
             )
-        if self.board.rank != 0:
-            return
         try:
-            if fitting or not self.folder.newest():
+            if board.rank == 0 and (fitting or not self.folder.checkpoints.newest()):
                 self.folder.mark_finished()
-            if fitting and not address:
-                self.folder.remove_checkpoints()
+            if fitting and not address and board.rank == min(board.node.processes):
+                self.folder.checkpoints.remove_local()
         except OSError as error:
             say(f"the run could not be marked as finished, so the same command may resume it: {error}")
 
@@ -109,7 +109,7 @@ def _remove_once_all_end_well(folder: RunFolder, address: tuple[str, int], key: 
         if (count := store.get([key])) is not None:
             if int(count[0] or 0) == world_size:
                 with suppress(OSError):
-                    folder.remove_checkpoints()
+                    folder.checkpoints.remove_local()
             break
     store.close()
 
@@ -142,7 +142,7 @@ def join(
             assert store is not None
             roll = answer_roll(store, rank, startup.limit, known, "start-up")
     except RanksMissing as missing:
-        _fail_startup(missing, startup, overseer, call, lambda: folder or choose_run().open_folder())
+        _fail_startup(missing, startup, overseer, call, lambda: folder or choose_run().open_folder(overseer.job))
     _obey(roll, rank, overseer)
     if world_size > 1:
         _peers.update(roll.processes)
@@ -160,10 +160,10 @@ def join(
         Board(rank, world_size, node, roll.token, store),
         store,
         overseer,
-        folder or RunFolder(Path(notice["folder"])),
+        folder or RunFolder.decode(notice["folder"]),
         call,
         notice["fired"],
-        Path(notice["folder"], "checkpoints", notice["checkpoint"]) if notice["checkpoint"] else None,
+        notice["loggers"],
         notice["restarted"],
     )
 
@@ -222,33 +222,33 @@ def _decide(
     pins = store if overseer.store_address else None
     try:
         identity, open_folder = choose_run()
-        pinned = _pinned_folder(pins, identity, seconds) if pins and identity else None
+        pinned = _pinned_folder(pins, identity, overseer.job, seconds) if pins and identity else None
         if pins and (last_words := overseer.refusal(pins)):
             return None, {"refusal": last_words}
-        folder = pinned or open_folder()
-        newest = folder.newest()
+        folder = pinned or open_folder(overseer.job)
         notice = {
-            "folder": str(folder.path),
-            "fired": folder.record()["fired"],
-            "checkpoint": newest and newest.path.name,
+            "folder": folder.encode(),
+            "fired": Counter(filter(None, (incident.default_timeout for incident in folder.incidents()))),
+            "loggers": folder.record()["loggers"],
         }
     except (OSError, ValueError) as error:
         return None, {"error": ["OSError" if isinstance(error, OSError) else "ValueError", str(error)]}
     if pins and identity:
-        pins.put(f"run-folder/{identity.pin}", os.fsencode(folder.path))
+        pins.put(f"run-folder/{identity.pin}", folder.encode().encode())
         pins.put(f"call-site/{identity.site}", str(os.getpid()).encode())
-    overseer.note_run_folder(folder.path)
+    overseer.note_run_folder(folder)
     return folder, notice | {"restarted": pinned is not None}
 
 
-def _pinned_folder(pins: StoreLink, identity: Identity, seconds: float) -> RunFolder | None:
+def _pinned_folder(pins: StoreLink, identity: Identity, job: int, seconds: float) -> RunFolder | None:
     """The folder that an earlier attempt gave this call. The script may have put a timestamp in its path."""
     for _ in polls(seconds):
         if found := pins.get([f"run-folder/{identity.pin}", f"call-site/{identity.site}"]):
             path, last_caller = found
             if path:
-                folder = RunFolder(Path(os.fsdecode(path)))
-                folder.acquire()
+                folder = RunFolder.decode(path)
+                if not folder.acquire(job, again=True):
+                    raise OSError(f"Another job has taken {folder.url or folder.path} while this one was restarting.")
                 return folder
             if last_caller and int(last_caller) != os.getpid():
                 say(
@@ -278,5 +278,5 @@ def _fail_startup(
         say(incident.summary)
         folder = open_folder()
         folder.add_incident(incident)
-        overseer.report(Ending(incident, call, str(folder.path), folder.newest_step(), "", grace=0.0))
+        overseer.report(Ending(incident, call, str(folder.path), folder.checkpoints.newest_step(), "", grace=0.0))
     raise RuntimeError(f"This Trainer call needs every rank, but {missing}.") from None

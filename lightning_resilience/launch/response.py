@@ -150,10 +150,10 @@ class Response:
         if departure and departure.speaks:
             with suppress(OSError):
                 if self._incident_file:
-                    self._incident_file.unlink(missing_ok=True)
+                    folder.remove_incident(self._incident_file)
                 if self.saves:  # the script has given this run up, as a sweep does with a pruned trial
                     folder.mark_finished()
-                    folder.remove_checkpoints()
+                    folder.checkpoints.remove_local()
             if departure.ending.announced:
                 say("the script has handled that error, and goes on.")
 
@@ -184,6 +184,8 @@ class Response:
                     say(f"rank {outcome.saver} saved step {outcome.step} as a precaution. Training goes on.")
                 elif speaks and outcome.problem:
                     say(f"saving as a precaution failed ({outcome.problem}). Training goes on.")
+                if outcome.saver == self._board.rank:
+                    self._membership.folder.secure()
 
     def _respond(self, alarm: Alarm) -> None:
         try:
@@ -231,11 +233,29 @@ class Response:
             saved = outcome.describe(finding.step)
             if announces:
                 say(saved)
+        if not membership.supervisor.speaks_last and not self._deliberate:  # our agent sees to it, or its next attempt
+            self._secure({finding.responsive[0], finding.responsive[0] if outcome.saver is None else outcome.saver})
         grace = LONG_GRACE if finding.unanimous or incident.kind == "preempted" else SHORT_GRACE
         ending = Ending(
             incident, membership.call, str(membership.folder.path), outcome.step, saved, not finding.unanimous, grace
         )
         return finding, Departure(board, membership.store, membership.supervisor, ending, finding.responsive)
+
+    def _secure(self, writers: set[int]) -> None:
+        """No rank leaves before the upload is done, since a launcher then gives the rest only seconds."""
+        board = self._board
+
+        def secure() -> None:
+            self._membership.folder.secure()
+            with suppress(OSError):
+                board.put(f"secured.{board.rank}", b"1")
+
+        if board.rank in writers:
+            threading.Thread(target=secure, name="resilience-save", daemon=True).start()
+        for _ in polls(self._phases.deadlines.of("checkpoint").limit):
+            done = board.collect("secured", sorted(writers))
+            if not any(board.can_hear(rank) for rank in writers - done.keys()):
+                return
 
     def _time_to_catch_up(self, incident: Incident) -> float:
         return 0.0 if self._board.rank in incident.culprit_ranks else _TIME_TO_CATCH_UP

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.console import say
 from lightning_resilience.files import write_whole
 from lightning_resilience.launch.ending import Ending
@@ -26,6 +27,11 @@ class Supervisor:
     #: Whether the supervisor prints the job's last words, after all ranks are gone.
     speaks_last = False
 
+    @property
+    def job(self) -> int:
+        """The process that lasts as long as the job."""
+        return os.getpid()
+
     def is_gone(self) -> bool:
         return False
 
@@ -38,7 +44,7 @@ class Supervisor:
     def leave_call(self, rank: int) -> None:
         pass
 
-    def note_run_folder(self, path: Path) -> None:
+    def note_run_folder(self, folder: RunFolder) -> None:
         pass
 
     def note_request_to_stop(self) -> None:
@@ -70,6 +76,10 @@ class Torchrun(Supervisor):
         self.restarts = used < allowed
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             self.store_address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+    @property
+    def job(self) -> int:
+        return self._parent
 
     def is_gone(self) -> bool:
         return os.getppid() != self._parent
@@ -117,7 +127,12 @@ class AgentLink(Supervisor):
     def __init__(self, folder: Path, store_port: int, world_size: int) -> None:
         self.world_size = world_size
         self.folder = folder
+        self._agent = os.getpid()
         self.store_address = "127.0.0.1", store_port
+
+    @property
+    def job(self) -> int:
+        return self._agent
 
     def call_folder(self, call: int) -> Path:
         return self.folder / f"call-{call}"
@@ -137,8 +152,8 @@ class AgentLink(Supervisor):
         call = self._read(f"calling.{rank}")
         return None if call is None else int(call)
 
-    def note_run_folder(self, path: Path) -> None:
-        self._write("run-folder", os.fsencode(path))
+    def note_run_folder(self, folder: RunFolder) -> None:
+        self._write("run-folder", folder.encode().encode())
 
     def note_request_to_stop(self) -> None:
         """A rank got SIGTERM. If that was during another incident, the verdict does not say so."""
@@ -147,9 +162,9 @@ class AgentLink(Supervisor):
     def was_asked_to_stop(self) -> bool:
         return self._read("asked-to-stop") is not None
 
-    def run_folder(self) -> Path | None:
-        path = self._read("run-folder")
-        return None if path is None else Path(os.fsdecode(path))
+    def run_folder(self) -> RunFolder | None:
+        found = self._read("run-folder")
+        return None if found is None else RunFolder.decode(found)
 
     def report(self, ending: Ending) -> None:
         self._write("ending", ending.encode())

@@ -31,7 +31,7 @@ class BackwardCheck:
         self._trail.note(Origin(trainer.global_step), ddp.process_group.group_name, "backward")
         before = torch_private.collectives_started()
         result = original(*args, **kwargs)
-        if 0 < before == torch_private.collectives_started() and trainer.lightning_module.automatic_optimization:
+        if 0 < before == torch_private.collectives_started() and not ddp.static_graph:  # which reduces later
             self._wait_until_all_skip()
         return result
 

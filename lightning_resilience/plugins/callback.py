@@ -3,16 +3,17 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_resilience.checkpoint.identity import check_run_name
 from lightning_resilience.launch.membership import introduce_rank_zero
 from lightning_resilience.plugins import internals
-from lightning_resilience.plugins.session import Session, Settings
+from lightning_resilience.plugins.session import Session
+from lightning_resilience.plugins.settings import Settings
 from lightning_resilience.watch import phases
-from lightning_resilience.watch.timeouts import Timeouts, check_timeouts, merge
+from lightning_resilience.watch.timeouts import Duration, Timeouts, check_timeouts, merge
 
 if TYPE_CHECKING:  # importing aiohttp would slow every start, also where nothing is downloaded
     from lightning_resilience.artifacts.artifact import Artifact, Prefetch
@@ -36,11 +37,16 @@ class ResilienceCallback(Callback):
     saves and exits non-zero, and the same command resumes it.
 
     Args:
-        dirpath: The folder for the runs' folders. The default is `<default_root_dir>/resilience`.
+        dirpath: The folder or fsspec URL for the runs' folders. The default is `<default_root_dir>/resilience`.
         timeouts: The deadlines that you want to choose yourself.
         resume: Whether to continue an unfinished run of an earlier job. Restarts within a job always continue.
         run_name: The name of the run's folder. The default is made from the command and the model.
         artifacts: Files to download in the background from the start of the run.
+        every_n_train_steps: Save at this cadence, in place of the interval that is worked out.
+        train_time_interval: The same, in seconds or as a `timedelta`.
+        end_time: When the job will be killed, to save before that. The default is `SLURM_JOB_END_TIME`.
+        replay_batches: Whether a resume loads the epoch's batches again, so that random numbers in loader workers
+            are exact too.
     """
 
     def __init__(
@@ -50,13 +56,22 @@ class ResilienceCallback(Callback):
         resume: bool = True,
         run_name: str | None = None,
         artifacts: Iterable["Artifact"] = (),
+        *,
+        every_n_train_steps: int | None = None,
+        train_time_interval: Duration | None = None,
+        end_time: datetime | None = None,
+        replay_batches: bool = False,
     ) -> None:
-        if not isinstance(dirpath, str | os.PathLike | None):
-            raise TypeError(f"dirpath must be a path, not {dirpath!r}.")
-        if not isinstance(resume, bool):
-            raise TypeError(f"resume must be True or False, not {resume!r}.")
-        check_run_name(run_name)
-        self._settings = Settings(dirpath, check_timeouts(timeouts), resume, run_name)
+        self._settings = Settings(
+            dirpath,
+            check_timeouts(timeouts),
+            resume,
+            run_name,
+            every_n_train_steps,
+            train_time_interval,
+            end_time,
+            replay_batches,
+        )
         self._artifacts = _check_artifacts(artifacts)
         self._prefetches: list[Prefetch] = []
         self._session: Session | None = None
@@ -108,6 +123,8 @@ class ResilienceCallback(Callback):
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         if session := self._open_session:
             session.phase_hooks.on_train_batch_start()
+            if session.recorder:
+                session.recorder.on_train_batch_start()
             self._raise_for_lost_artifacts()
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:

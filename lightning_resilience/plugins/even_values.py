@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.trainer_state import stateful_modules
 
 
 def signature(results: Any, batches: int) -> int:
@@ -44,8 +45,9 @@ def even_out(trainer: Trainer, results: Any) -> None:
 def _list_states(trainer: Trainer) -> dict[tuple[str, str], list[torch.Tensor]]:
     return {
         (name, key): state
-        for name, metric in trainer.lightning_module.named_modules()
-        if isinstance(metric, Metric)
+        for prefix, root in stateful_modules(trainer).items()
+        for name, metric in root.named_modules(prefix=prefix)
+        if isinstance(metric, Metric) and metric.sync_on_compute
         for key, state in metric.metric_state.items()
         if isinstance(state, list) and metric._reductions[key] is dim_zero_cat
     }

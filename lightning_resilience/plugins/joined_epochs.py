@@ -5,13 +5,16 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_resilience.patches import Patches
+from lightning_resilience.plain import is_ordinary
 from lightning_resilience.plugins import even_values, internals
 from lightning_resilience.plugins.even_epochs import has_true_length
+from lightning_resilience.sync.buffer_transfer import from_all_ranks, send
 from lightning_resilience.sync.uneven import EpochEnd, UnevenBatchesError
 from lightning_resilience.watch.trail import Origin, Trail
 
@@ -37,7 +40,8 @@ class JoinedEpochs:
         #: The ranks that have a batch in this step.
         self._active = list(range(trainer.world_size))
         #: Whether some rank is known to run out in this epoch.
-        self._uneven = self._in_step = False
+        self._uneven = self._in_step = self._in_batch = False
+        self._unsynced: list[str] = []
         #: A batch and a step's output from an active rank, for the idle ranks' hooks.
         self._examples: dict[str, Any] = {}
         self.done = False
@@ -49,7 +53,8 @@ class JoinedEpochs:
         patches.around(strategy, "training_step", self._training_step)
         patches.around(strategy, "backward", self._backward)
         patches.around(*internals.logging_seam(epoch_loop), self._log)
-        patches.before(trainer.fit_loop, "on_advance_end", lambda: even_values.even_out(trainer, self._results))
+        patches.before(trainer.fit_loop, "on_advance_end", self._end_epoch)
+        patches.before(epoch_loop.val_loop, "on_run_start", self._share_frozen_weights)
         trail.listeners.append(self._check_collective)
 
     @property
@@ -83,7 +88,11 @@ class JoinedEpochs:
             self._uneven = self._lengths is not None and len(set(self._lengths)) > 1
             if self._uneven:
                 self._check_model()
-        original(fetcher if internals.step_takes_iterator(fetcher) else self)
+        self._in_batch = True
+        try:
+            original(fetcher if internals.step_takes_iterator(fetcher) else self)
+        finally:
+            self._in_batch = False
 
     def __next__(self) -> Any:
         """Takes the place of Lightning's fetcher."""
@@ -129,6 +138,7 @@ class JoinedEpochs:
             self._in_step = False
             stand_in.undo()
         if self._anyone_is_idle:
+            self._sync_step_values()
             self._share_example("output", lambda: _on_host(_without_samples(output)))
         if self._is_idle and isinstance(example := self._examples["output"], dict):
             return {**apply_to_collection(example, Tensor, Tensor.to, output.device), "loss": output}
@@ -148,9 +158,34 @@ class JoinedEpochs:
 
     def _log(self, original: Callable[..., None], key: str, *args: Any) -> None:
         result = self._results[key]
-        alone = self._in_step and self._anyone_is_idle and internals.is_synced_in_step(result)
-        with internals.without_sync(result) if alone else nullcontext():
+        if self._in_step and self._anyone_is_idle and internals.is_synced_in_step(result):
+            self._unsynced.append(key)
+            with internals.without_sync(result):
+                return original(key, *args)
+        in_idle_batch = self._is_idle and self._in_batch
+        with internals.without_effect_on_epoch(result) if in_idle_batch else nullcontext():
             original(key, *args)
+
+    def _sync_step_values(self) -> None:
+        """Schedulers and callbacks may monitor them, and must decide alike on all ranks."""
+        trainer, keys, self._unsynced = self._trainer, self._unsynced, []
+        if from_all_ranks([len(keys)], trainer.strategy.root_device, dist.ReduceOp.MAX) == [0]:
+            return
+        gathered: list[Any] = [None] * trainer.world_size
+        dist.all_gather_object(gathered, internals.step_values(self._results, keys))
+        for key, (recipe, _) in {key: entry for found in gathered for key, entry in found.items()}.items():
+            values = [found[key][1] for found in gathered if key in found]
+            internals.set_step_value(trainer, self._results, key, recipe, values)
+
+    def _share_frozen_weights(self) -> None:
+        """`training_step` may have changed them, as it does an EMA teacher's, but only on the ranks that ran it."""
+        if self._anyone_is_idle:
+            frozen = [weight for weight in self._trainer.lightning_module.parameters() if not weight.requires_grad]
+            send([weight for weight in frozen if is_ordinary(weight) and weight.numel()], self._active[0])
+
+    def _end_epoch(self) -> None:
+        self._share_frozen_weights()
+        even_values.even_out(self._trainer, self._results)
 
     def _check_model(self) -> None:
         module = self._trainer.lightning_module

@@ -1,26 +1,30 @@
 """Takes a bookmark after each update, and keeps the weights from being saved while they change."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch.optim import Optimizer
 
 from lightning_resilience import plain
+from lightning_resilience.checkpoint import loader_states, optimizer_shards
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Moment, serial_of
 from lightning_resilience.checkpoint.data_position import Milestone
 from lightning_resilience.checkpoint.model_state import CAP_BYTES
+from lightning_resilience.checkpoint.precautions import Precautions
 from lightning_resilience.checkpoint.slots import Shelf, Slots
 from lightning_resilience.console import say
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.trainer_state import TrainerState
+from lightning_resilience.watch.memory import tightest_memory
 from lightning_resilience.watch.phases import Phases
 
 #: Above this only two ranks copy the state before a validation or an epoch's end. One failure leaves one of them.
 SMALL_STATE_BYTES = 256 * 2**20
+_MOST_MEMORY = 0.9
 
 
 class Recorder:
@@ -29,6 +33,13 @@ class Recorder:
     ) -> None:
         self.state, trainer = state, state.trainer
         self._trainer, self._phases, self._bookmarks, self._slots = trainer, phases, bookmarks, slots
+        self.precautions: Precautions | None = None
+        slots.sharded = any(map(optimizer_shards.is_sharded, trainer.optimizers))
+        self._kept = -1
+        self._after_fetch: Callable[[], None] | None = None
+        self._fetcher_patches = Patches()
+        patches.before(*internals.teardown(trainer), self._fetcher_patches.undo)
+        patches.on_undo(self._fetcher_patches.undo)
         self._updating = False
         self._paused = self._new_epoch = True
         #: Whether gradients have built up since the last bookmark.
@@ -94,12 +105,22 @@ class Recorder:
                 "Training is not affected, but after a resume that state will not be exact.",
                 topic="cap",
             )
-        self._store(shelf, serial, data)
+        self._store(shelf, serial, data, self._small_shard() if shelf == "bookmark" else b"")
         return data
 
-    def _store(self, shelf: Shelf, serial: int, data: bytes) -> None:
+    def _small_shard(self) -> bytes:
+        if not self._slots.sharded:
+            return b""
+        states = [list(optimizer_shards.own_state(optimizer).values()) for optimizer in self._trainer.optimizers]
+        if plain.tensor_bytes(states) <= CAP_BYTES:
+            return self.capture_shard()
+        message = "the optimizer's shards are too large to copy at each step, so a killed rank costs the unsaved steps."
+        self._warn(message, topic="shard")
+        return b""
+
+    def _store(self, shelf: Shelf, serial: int, data: bytes, shard: bytes) -> None:
         try:
-            self._slots.write(shelf, serial, data)
+            self._slots.write(shelf, serial, data, shard)
         except OSError as error:
             self._warn(f"a resume may not be exact, since a rank's own state can't be kept: {error}", topic="slots")
 
@@ -112,9 +133,20 @@ class Recorder:
         self.state.milestones.reach(milestone)
 
     def _set_up_data(self, original: Callable[[], None]) -> None:
-        if internals.builds_train_loader(self._trainer):
-            self._reach("build")
+        if not internals.builds_train_loader(self._trainer):
+            return original()
+        self._reach("build")
         original()
+        self.state.states_before_fetch = None
+        if fetcher := internals.train_fetcher(
+            self._trainer
+        ):  # `reset` comes between making an iterator and reading ahead
+            self._fetcher_patches.undo()
+            self._fetcher_patches.after(fetcher, "reset", partial(self._before_fetch, fetcher))
+
+    def _before_fetch(self, fetcher: Any) -> None:
+        if fetcher.length is None and fetcher.iterator is not None:
+            self.state.states_before_fetch = loader_states.capture(internals.train_loaders(self._trainer))
 
     def _before_early_iterator(self) -> None:
         if not self.state.milestones.replaying:
@@ -123,21 +155,45 @@ class Recorder:
             self._reach("iterate")
 
     def _begin_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        self.state.restored_states = None
         if internals.epoch_makes_iterator(self._trainer):
             self.state.iterated_early = False
             self._reach("iterate")
         self.state.fetch_offset = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         original(fetcher)
         self._reach("draw")
+        self.state.milestones.begin_epoch()
         self._paused = self._new_epoch = True
 
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
         if self._paused:
             self._resume_training()
         self._window_open = True
+        self.state.restored_states = None
+        self._before_fetch(fetcher)
+        if internals.may_cycle(self._trainer):
+            self._watch_for_cycle()
         original(fetcher)
         if self._updating:
             self.take("after_batch")
+            if self.precautions and self._bookmarks.live and (bookmark := self._bookmarks.last):
+                self.precautions.after_step(bookmark, self._trainer.fit_loop.epoch_loop.batch_progress.total.completed)
+
+    def _watch_for_cycle(self) -> None:
+        """A loader that begins anew shuffles with the random numbers of that moment."""
+        milestones, iterators = self.state.milestones, internals.train_iterators(self._trainer).iterators
+        batch, before, state = self._trainer.fit_loop.batch_idx + 1, iterators[:], milestones.capture()
+
+        def check() -> None:
+            if any(old is not new for old, new in zip(before, iterators, strict=True)):
+                milestones.note_cycle(batch - self.state.fetch_offset, state)
+
+        self._after_fetch = check
+
+    def on_train_batch_start(self) -> None:
+        check, self._after_fetch = self._after_fetch, None
+        if check:
+            check()
 
     def _resume_training(self) -> None:
         # A new epoch clears the gradients, unless the user manages them.
@@ -176,30 +232,53 @@ class Recorder:
 
     def _pause(self) -> None:
         """Validation and an epoch's last hooks may change the weights, as `WeightAveraging` does: copy them first."""
-        bookmarks = self._bookmarks
+        bookmarks, trainer = self._bookmarks, self._trainer
         if bookmarks.live and (bookmark := bookmarks.last) is not None:
-            self._store("pause", bookmark.serial, bookmark.local)
-            with self._phases.nested("checkpoint", self._phases.deadlines.of("checkpoint")):
-                self._keep_copy(bookmark)
+            self.keep_own_state(bookmark)
+            copiers = (0, trainer.world_size - 1)
+            if trainer.global_rank in copiers or self.state.size() <= SMALL_STATE_BYTES:
+                with self.saving():
+                    self.keep_copy(bookmark)
+            self.before_risk()
             self.state.changes.at_pause()
             bookmarks.leave()
         self._paused = True
 
-    def _keep_copy(self, bookmark: Bookmark) -> None:
-        trainer, size = self._trainer, self.state.size()
-        self._bookmarks.keep(None)  # first, so that there are never two
-        if size > SMALL_STATE_BYTES:
-            if trainer.global_rank not in (0, trainer.world_size - 1):
-                return
-            if 4 * size > psutil.virtual_memory().available:
-                message = "host memory is too short to copy the weights, so a failure in validation can't be saved."
-                return self._warn(message, topic="memory")
+    def before_risk(self) -> None:
+        if self.precautions:
+            self.precautions.before_risk()
+
+    def saving(self) -> AbstractContextManager[None]:
+        return self._phases.nested("checkpoint", self._phases.deadlines.of("checkpoint"))
+
+    def keep_own_state(self, bookmark: Bookmark) -> None:
+        if self._kept != bookmark.serial:
+            self._kept = bookmark.serial
+            self._store("pause", bookmark.serial, bookmark.local, self.capture_shard())
+
+    def capture_shard(self) -> bytes:
+        return optimizer_shards.capture(self._trainer.optimizers) if self._slots.sharded else b""
+
+    def keep_copy(self, bookmark: Bookmark) -> bool:
+        """Whether there is a copy of the bookmark's weights now."""
+        bookmarks = self._bookmarks
+        if bookmarks.copied == bookmark.serial:
+            return True
+        if not bookmarks.live or (old := bookmarks.give_up_copy()) is None:
+            return False
+        memory, size, spare = tightest_memory(), self.state.size(), plain.host_tensors(old)
+        del old
+        needed = 0 if spare else size * min(2, self._trainer.world_size)  # another rank may be copying too
+        if size > plain.SMALL_TENSOR_BYTES and memory.used + needed > _MOST_MEMORY * memory.limit:
+            message = "host memory is too short to copy the weights, so training waits for each save."
+            self._warn(message, topic="memory")
+            return False
         try:
-            self._bookmarks.keep(self.state.copy(bookmark))
+            bookmarks.keep(self.state.copy(bookmark, spare))
         except Exception as error:
-            self._warn(
-                f"the weights can't be copied, so a failure in validation can't be saved: {error!r}", topic="copy"
-            )
+            message = f"the weights can't be copied, so a failure in validation can't be saved: {error!r}"
+            self._warn(message, topic="copy")
+        return bookmarks.copied == bookmark.serial
 
     def _record_order(self) -> None:
         """Note the order in which gradients arrive in the first step, which DDP then builds its buckets from."""

@@ -7,17 +7,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 
 from lightning_resilience import plain
-from lightning_resilience.checkpoint import rng
+from lightning_resilience.checkpoint import loader_states
+from lightning_resilience.checkpoint.data_position import shares_one_order
 from lightning_resilience.checkpoint.saved_state import SavedState
 from lightning_resilience.console import say
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.loader_position import LoaderPosition
 from lightning_resilience.plugins.recorder import Recorder
+from lightning_resilience.plugins.trainer_state import TrainerState
 from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.phases import Phases
 
@@ -27,8 +29,19 @@ _WRITES_AFTER_SAVE = 5.0
 
 
 class Resume:
-    def __init__(self, trainer: Trainer, path: Path, phases: Phases, patches: Patches, *, restarted: bool) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        path: Path,
+        phases: Phases,
+        patches: Patches,
+        *,
+        shown: str,
+        restarted: bool,
+        replay: bool,
+    ) -> None:
         self._trainer, self._path, self._phases, self._restarted = trainer, path, phases, restarted
+        self._shown, self._replay = shown, replay
         self._saved: SavedState
         self._differences: list[str] = []
         self._patches = patches
@@ -73,9 +86,10 @@ class Resume:
         fit_loop = trainer.fit_loop
         own = trainer.global_rank in saved.ranks and saved.world_size == trainer.world_size
         local = plain.loads(saved.ranks.get(trainer.global_rank) or saved.ranks[min(saved.ranks)])
-        loop = self._fitted_to_world_size()
+        loop = saved.loop
+        self._compare_optimizers(state)
         state.gradient_order, state.iterated_early = loop["gradient_order"], loop["iterated_early"]
-        state.fetch_offset = loop["fetch_offset"]
+        state.changes.recall(loop["changing"])
         state.milestones.recorded = local["milestones"] if own else {}
         state.milestones.replaying = True
         internals.forget_restart(trainer)
@@ -84,15 +98,18 @@ class Resume:
         # holds. What they do to the things that it does hold is then undone.
         small, progress = state.capture_small(), state.progress.capture()
         weights = plain.fingerprints(trainer.lightning_module.named_parameters())
-        with self._as_of_epoch(loop["train_loader_epoch"]):
-            fit_loop.setup_data()
-        fit_loop.reset()
-        self._set_up_validation(loop)
-        fit_loop.on_run_start()
-        internals.restore_loop_extras(trainer, loop)
-        if saved.moment != "finished":
-            fit_loop.on_advance_start()
+        with state.logbook.muted():
+            with self._as_of_epoch(loop["train_loader_epoch"]):
+                fit_loop.setup_data()
+            fit_loop.reset()
+            self._set_up_validation(loop)
+            fit_loop.on_run_start()
+            internals.restore_loop_extras(trainer, loop)
+            if saved.moment != "finished":
+                fit_loop.on_advance_start()
         state.progress.restore(progress)
+        loop = self._fit_to_world_size(loop)
+        state.fetch_offset = loop["fetch_offset"]
         if plain.fingerprints(trainer.lightning_module.named_parameters()) != weights:
             internals.reload_weights(trainer, str(self._path))
         state.restore_small(small)
@@ -108,13 +125,20 @@ class Resume:
         if saved.moment != "finished":
             self._phases.enter("resume")
             self._lay_out_buckets(recorder)
-            self._move_to_position(recorder, loop["batches_drawn"])
+            position = LoaderPosition(trainer, state.milestones, self._phases, replay=self._replay)
+            state.restored_states = local["loaders"] if own else None
+            position.move(loop, state.restored_states)
+            self._differences += position.differences
         if state.ddp is not None:
             state.ddp.require_forward_param_sync = loop["syncs_buffers_next"]
         state.milestones.replaying = False
+        if (saved.world_size > 1) != (trainer.world_size > 1) and not fit_loop.epoch_loop.batch_progress.is_last_batch:
+            local["logged values"] = {}  # `sync_dist` means something else now, and Lightning refuses the change
         state.restore_local(local, own=own)
         self._announce(local["left out"])
         if saved.moment != "finished":
+            state.logbook.restore(local["log"], plain.loads(saved.ranks[loop["saver"]])["log"])
+            state.books.begin_training(loop["useful_seconds"])
             self._train_on(recorder)
         fit_loop.on_run_end()
 
@@ -146,24 +170,48 @@ class Resume:
         once.around(epoch_loop, "reset", lambda original: None)
         once.around(epoch_loop, "on_run_start", continue_epoch)
         with suppress(StopIteration):
+            if 0 <= (fit_loop.max_epochs or 0) <= self._trainer.current_epoch:  # the user has shortened the run
+                return once.undo()
             fit_loop.advance()
             fit_loop.on_advance_end()
+            loader_states.forget_restore(internals.train_loaders(self._trainer))
             while not fit_loop.done:
                 fit_loop.on_advance_start()
                 fit_loop.advance()
                 fit_loop.on_advance_end()
 
-    def _fitted_to_world_size(self) -> dict[str, Any]:
-        """On another number of ranks, the same share of the epoch is another number of batches."""
+    def _fit_to_world_size(self, loop: dict[str, Any]) -> dict[str, Any]:
+        """On another number of ranks, the same share of the epoch is another number of batches. None is skipped."""
         trainer, saved = self._trainer, self._saved
         if saved.world_size == trainer.world_size:
-            return saved.loop
+            return loop
         self._differences.append(f"the run had {saved.world_size} ranks and now has {trainer.world_size}")
         progress = trainer.fit_loop.epoch_loop.batch_progress
-        drawn = saved.loop["batches_drawn"] * saved.world_size // trainer.world_size
-        drawn -= drawn % trainer.accumulate_grad_batches
+        if progress.is_last_batch:
+            drawn = internals.train_fetcher(trainer).length or progress.current.ready
+        elif loop["shares_one_order"] and shares_one_order(internals.train_loaders(trainer)):
+            drawn = loop["batches_drawn"] * saved.world_size // trainer.world_size
+            drawn -= drawn % trainer.accumulate_grad_batches
+        else:
+            drawn = 0
+            self._differences[-1] += ", so the epoch begins again" * bool(loop["batches_drawn"])
         vars(progress.current).update(dict.fromkeys(vars(progress.current), drawn))
-        return saved.loop | {"batches_drawn": drawn, "fetch_offset": 0}
+        return loop | {"batches_drawn": drawn, "fetch_offset": 0}
+
+    def _compare_optimizers(self, state: TrainerState) -> None:
+        given, state.optimizer_settings = state.optimizer_settings, self._saved.loop["optimizer_settings"]
+        changes = [
+            f"{name} is now {value} and was {earlier[name]}"
+            for now, earlier in zip(given, state.optimizer_settings, strict=False)
+            for name, value in now.items()
+            if earlier.get(name, value) != value
+        ]
+        if changes and self._trainer.is_global_zero:
+            shown = "; ".join(list(dict.fromkeys(changes))[:3])
+            say(
+                f"the script's optimizer has changed ({shown}), but the run goes on with its saved settings. "
+                "To use the new ones, start afresh with ResilienceCallback(resume=False)."
+            )
 
     @contextmanager
     def _as_of_epoch(self, epoch: float) -> Iterator[None]:
@@ -203,39 +251,6 @@ class Resume:
         elif self._saved.world_size == self._trainer.world_size:
             self._differences.append("DDP sums the first step's gradients in another order")
 
-    def _move_to_position(self, recorder: Recorder, batches: int) -> None:
-        trainer, state = self._trainer, recorder.state
-        fetcher, loaders = internals.train_fetcher(trainer), internals.train_loaders(trainer)
-        if not state.iterated_early:
-            state.milestones.reach("iterate")
-            iter(fetcher)
-            if any(map(torch_private.has_live_workers, loaders)):
-                self._differences.append("persistent loader workers start new random streams")
-        fetcher.fetched += state.fetch_offset
-        state.milestones.reach("draw")
-        if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
-            return
-        if any(hasattr(loader, "state_dict") for loader in loaders):
-            self._differences.append("a stateful loader is replayed, not restored")
-        by_index = len(loaders) == 1 and fetcher.length is not None and torch_private.can_skip_indices(loaders[0])
-        after_first = None
-        for index in range(batches):
-            if by_index:
-                torch_private.skip_index(internals.train_iterators(trainer).iterators[0])
-                internals.count_skipped_batch(trainer)
-            else:
-                self._phases.enter("resume")  # each batch gets the time of a first one
-                if isinstance(drawn := next(fetcher, None), Iterator):  # `training_step` takes the iterator itself
-                    next(drawn, None)
-            if index == 0:
-                after_first = self._random_state()
-        # In the unbroken run the model drew between those batches, so the loader got other numbers.
-        if after_first not in (None, self._random_state()):
-            self._differences.append("the loader draws from the same random numbers as the model")
-
-    def _random_state(self) -> object:
-        return rng.capture(torch.device("cpu"), [])
-
     def _announce(self, left_out: list[str]) -> None:
         trainer = self._trainer
         self._phases.enter("resume")
@@ -248,5 +263,5 @@ class Resume:
             differences.append(f"{', '.join(left_out[:3])} was too large to record")
         line = f"resuming at step {trainer.global_step}"
         if not self._restarted:
-            line += f" from {self._path} (to start afresh, delete that run's folder or pass resume=False)"
+            line += f" from {self._shown} (to start afresh, delete that run's folder or pass resume=False)"
         say(line + (f", but not exactly: {'; '.join(differences)}." if differences else "."))

@@ -1,22 +1,27 @@
 """One Trainer call under our watch: wires watching, saving and resuming together."""
 
-import os
+import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from lightning_resilience.checkpoint import optimizer_shards
 from lightning_resilience.checkpoint.bookmarks import Bookmarks, Holding
 from lightning_resilience.checkpoint.call_site import find_call_site
+from lightning_resilience.checkpoint.handout import Handout
 from lightning_resilience.checkpoint.identity import identify
+from lightning_resilience.checkpoint.precautions import Precautions, Tools
+from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.checkpoint.rescue import Rescue
-from lightning_resilience.checkpoint.run_folder import RunFolder, check_writable
+from lightning_resilience.checkpoint.run_folder import RunFolder
+from lightning_resilience.checkpoint.schedule import Schedule, estimated_cost
 from lightning_resilience.checkpoint.slots import Slots
+from lightning_resilience.checkpoint.writer import Writer
 from lightning_resilience.console import say
 from lightning_resilience.launch import invocation
 from lightning_resilience.launch.membership import Place, RunChoice, join
@@ -24,13 +29,16 @@ from lightning_resilience.launch.response import Response
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.backward_check import BackwardCheck
+from lightning_resilience.plugins.bookkeeping import Bookkeeping
 from lightning_resilience.plugins.call_sites import CallSites
 from lightning_resilience.plugins.even_epochs import EvenEpochs
 from lightning_resilience.plugins.even_evaluations import even_evaluations
 from lightning_resilience.plugins.joined_epochs import JoinedEpochs
+from lightning_resilience.plugins.logbook import Logbook
 from lightning_resilience.plugins.phase_hooks import PhaseHooks
 from lightning_resilience.plugins.recorder import Recorder
 from lightning_resilience.plugins.resume import Resume
+from lightning_resilience.plugins.settings import Settings
 from lightning_resilience.plugins.stragglers import Stragglers
 from lightning_resilience.plugins.trainer_state import TrainerState
 from lightning_resilience.sync import head_start
@@ -40,22 +48,9 @@ from lightning_resilience.sync.team import Team
 from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.deadlines import Deadlines
 from lightning_resilience.watch.phases import Phases
-from lightning_resilience.watch.timeouts import Timeouts
 from lightning_resilience.watch.trail import Trail
 
-_last_run_folder: Path | None = None
-
-
-@dataclass(frozen=True)
-class Settings:
-    dirpath: str | os.PathLike[str] | None
-    timeouts: Timeouts
-    resume: bool
-    run_name: str | None
-
-    def root(self, trainer: Trainer) -> Path:
-        """The folder that holds the runs' folders, checked to be writable."""
-        return check_writable(self.dirpath or os.path.join(trainer.default_root_dir, "resilience"))
+_last_run_folder: RunFolder | None = None
 
 
 def _why_state_cannot_be_saved(trainer: Trainer) -> str | None:
@@ -68,7 +63,8 @@ def _why_state_cannot_be_saved(trainer: Trainer) -> str | None:
     if type(internals.ddp_comm_state(trainer)).__name__ == "PostLocalSGDState":
         return "with post-local SGD the ranks' weights differ"
     for optimizer in trainer.optimizers:
-        if hasattr(optimizer, "consolidate_state_dict") or hasattr(optimizer, "averager"):
+        unknown_shards = hasattr(optimizer, "consolidate_state_dict") and not optimizer_shards.is_sharded(optimizer)
+        if unknown_shards or hasattr(optimizer, "averager"):
             return f"with {type(optimizer).__name__} the ranks' states differ"
     ignored = set(getattr(strategy.model, "parameters_to_ignore", ()))
     if any(name in ignored and weight.requires_grad for name, weight in trainer.lightning_module.named_parameters()):
@@ -84,6 +80,7 @@ class Session:
         self.recorder: Recorder | None = None
         self.is_open = False
         self._resume: Resume | None = None
+        self._optimizer_settings: list[dict[str, str]] = []
         self._patches, self._lasting = Patches(), Patches()
         try:
             self._open()
@@ -100,7 +97,7 @@ class Session:
         deadlines_given = partial(Deadlines, self._settings.timeouts, group_timeout=usual.total_seconds())
         startup = deadlines_given(fired={}, restartable=False).of("startup")
         member = self._membership = join(self._place(), self._choose_run, startup, patches, self._lasting)
-        _last_run_folder = member.folder.path
+        _last_run_folder = member.folder
         board = member.board
         deadlines = deadlines_given(fired=member.fired, restartable=member.supervisor.restarts)
         self._phases = phases = Phases(board.node.pages[board.rank], deadlines)
@@ -115,7 +112,9 @@ class Session:
         self._bookmarks, self._slots = Bookmarks(), Slots(board.node, board.rank)
         patches.on_undo(self._slots.close)
         time_to_save = deadlines.of("checkpoint").limit
-        self._rescue = Rescue(board, self._bookmarks, self._slots, member.folder, self._assemble, time_to_save)
+        writer = Writer(board, self._slots, member.folder.checkpoints, self._assemble)
+        self._tools = Tools(board, self._bookmarks, RankStates(board, self._slots), writer, member.folder)
+        self._rescue = Rescue(self._tools, self._slots, time_to_save)
         trail = Trail(board.node.file("trail", board.rank))
         patches.on_undo(trail.close)
         self._response = response = Response(member, phases, self._bookmarks, self._rescue, trail, self._device_is_busy)
@@ -123,8 +122,10 @@ class Session:
         if self._fitting and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             patches.before(*internals.run_stage(trainer), self._start_recording)
             response.saves = _why_state_cannot_be_saved(trainer) is None
-            if member.checkpoint and response.saves:
-                self._resume = Resume(trainer, member.checkpoint, phases, patches, restarted=member.restarted)
+            if response.saves:
+                self._books = Bookkeeping(trainer, member.folder, restarted=member.restarted)
+                patches.around(*internals.prepare_data(trainer), self._find_checkpoint)
+                patches.after(trainer.strategy, "setup_optimizers", self._note_optimizer_settings)
         if board.world_size > 1:
             self._keep_ranks_in_step(trail)
         patches.after(*internals.end_of_call(trainer), self._finish)
@@ -153,6 +154,29 @@ class Session:
             else:
                 EvenEpochs(trainer, policy, patches)
 
+    def _find_checkpoint(self, prepare_data: Callable[[], None]) -> None:
+        """Under watch, since checking or downloading a large one takes a while."""
+        trainer, member, settings = self._trainer, self._membership, self._settings
+        files, deadline = member.folder.checkpoints, self._phases.deadlines.of("setup")
+        with self._phases.nested("setup", deadline):
+            handout = Handout(member.board, files, 2 * deadline.limit)
+            found = handout.agree(restarted=member.restarted, trust_other_hosts=member.restarted or settings.resume)
+        if found:
+            options = {"restarted": member.restarted, "replay": settings.replay_batches}
+            path, shown = files.path_of(found), files.shown(found)
+            self._resume = Resume(trainer, path, self._phases, self._patches, shown=shown, **options)
+        prepare_data()
+        self._logbook = Logbook(trainer, member.folder, self._patches)
+        self._logbook.open(member.loggers, restarted=member.restarted, resumes=found is not None)
+
+    def _note_optimizer_settings(self) -> None:
+        groups = [(optimizer, group) for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        self._optimizer_settings = [
+            {"its class": type(optimizer).__name__}
+            | {name: repr(value) for name, value in group.items() if name not in ("params", "param_names")}
+            for optimizer, group in groups
+        ]
+
     def _place(self) -> Place:
         trainer = self._trainer
         if not internals.uses_process_groups(trainer):
@@ -165,8 +189,10 @@ class Session:
     def _choose_run(self) -> RunChoice:
         trainer, settings = self._trainer, self._settings
         root, earlier = settings.root(trainer), _last_run_folder
-        if not self._fitting and earlier is not None and earlier.parent == root:
-            return RunChoice(None, lambda: RunFolder(earlier))  # a test belongs to the fit before it
+        if not self._fitting and earlier is not None and earlier.path.parent == root.path:
+            return RunChoice(
+                None, lambda _: RunFolder(earlier.path, earlier.url)
+            )  # a test belongs to the fit before it
         model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
         facts = [model.hparams, datamodule and datamodule.hparams, internals.requested_checkpoint()]
         kind = "fit" if self._fitting else "evaluation"
@@ -193,17 +219,43 @@ class Session:
             if trainer.is_global_zero:
                 say(f"watching only: {reason}, so a failure is named but nothing is saved or resumed.")
             return
-        self.recorder = Recorder(
-            TrainerState(trainer, self._initial_seed), self._phases, self._bookmarks, self._slots, patches
-        )
+        state = TrainerState(trainer, self._initial_seed, self._logbook, self._books)
+        state.optimizer_settings = self._optimizer_settings
+        self.recorder = recorder = Recorder(state, self._phases, self._bookmarks, self._slots, patches)
+        self._rescue.capture_shard, self._phases.before_risk = recorder.capture_shard, recorder.before_risk
         if self._resume:
-            patches.around(trainer.fit_loop, "run", partial(self._resume.run, self.recorder))
+            patches.around(trainer.fit_loop, "run", partial(self._resume.run, recorder))
+        else:
+            patches.before(trainer.fit_loop, "run", partial(self._books.begin_training, 0.0))
+        patches.before(trainer.fit_loop, "advance", self._begin_precautions)
+        patches.after(trainer.fit_loop, "on_advance_end", self._books.log)
         patches.around(trainer.fit_loop, "on_run_end", self._end_training)
+
+    def _begin_precautions(self) -> None:
+        recorder, settings, attempts = self.recorder, self._settings, self._books.attempts
+        if recorder is None or recorder.precautions:
+            return
+        now = time.monotonic()
+        schedule = Schedule(
+            now,
+            estimated_cost(3 * recorder.state.size()),  # the optimizer has no state yet
+            given_interval=settings.interval,
+            end=now + settings.seconds_left,
+            failures=max(len(attempts) - 1, 0),
+            seconds_run=attempts[-1].wall if attempts else 0.0,
+        )
+        watchdog = self._response.watchdog
+        recorder.precautions = Precautions(self._tools, watchdog, recorder, schedule, settings.every_n_train_steps)
 
     def _end_training(self, original: Callable[[], None]) -> None:
         """A restart runs the whole script again, and must not train again what is finished."""
         assert self.recorder is not None
         member = self._membership
+        if precautions := self.recorder.precautions:
+            with self.recorder.saving():  # or it might put a checkpoint into a folder that has been cleared
+                precautions.finish(threading.TIMEOUT_MAX)
+        self.recorder.precautions = None
+        self._books.end_training()
         if member.supervisor.restarts and member.supervisor.store_address:
             with self._phases.nested("checkpoint", self._phases.deadlines.of("checkpoint")):
                 self.recorder.take("finished")

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_resilience.checkpoint.identity import digest
+from lightning_resilience.checkpoint.identity import digest, without_free_options
 from lightning_resilience.console import say
 from lightning_resilience.launch import handover, invocation
 from lightning_resilience.patches import Patches
@@ -20,6 +21,8 @@ from lightning_resilience.plugins.callback import ResilienceCallback, is_enabled
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy, choose_policy
 from lightning_resilience.sync.buffers import BufferSyncer
 from lightning_resilience.sync.uneven import UnevenPolicy, check_policy
+from lightning_resilience.watch import phases
+from lightning_resilience.watch.lone_save import hinting_if_alone
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts
 
 _PRELOAD = ["lightning.pytorch", "torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks"]
@@ -106,9 +109,15 @@ class ResilientDDP(DDPStrategy):
         if (syncer := self._buffer_syncer) is None:
             return super().training_step(*args, **kwargs)
         syncer.before_training_step(_batch_size(args[0]))
-        output = super().training_step(*args, **kwargs)
+        with syncer.watching_forward():
+            output = super().training_step(*args, **kwargs)
         syncer.after_forward(all_reduce_follows=bool(getattr(self.model, "require_forward_param_sync", True)))
         return output
+
+    def barrier(self, name: str | None = None) -> None:
+        unwatched_save = name == "Trainer.save_checkpoint" and not phases.is_watching() and is_enabled()
+        with hinting_if_alone(self.global_rank) if unwatched_save else nullcontext():
+            super().barrier(name)
 
     def teardown(self) -> None:
         self._buffer_syncer = None
@@ -134,9 +143,8 @@ class ResilientDDP(DDPStrategy):
             return
         callback = next(found for found in internals.callbacks(trainer) if isinstance(found, ResilienceCallback))
         settings = callback._settings_for(trainer)
-        seeds_file = (
-            settings.root(trainer) / f".seeds-{digest([invocation.command(), os.environ.get('SLURM_ARRAY_TASK_ID')])}"
-        )
+        command = [without_free_options(invocation.command()), os.environ.get("SLURM_ARRAY_TASK_ID")]
+        seeds_file = settings.root(trainer).path / f".seeds-{digest(command)}"
         if not self._max_restarts or getattr(trainer, "fast_dev_run", False):
             return
         if self.num_nodes > 1:

@@ -12,14 +12,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience import plain
-from lightning_resilience.checkpoint import rng
+from lightning_resilience.checkpoint import loader_states, optimizer_shards, rng
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Holding
 from lightning_resilience.checkpoint.changes import Changes, PendingGradients
-from lightning_resilience.checkpoint.data_position import Milestones, generators_of
+from lightning_resilience.checkpoint.data_position import Milestones, generators_of, shares_one_order
 from lightning_resilience.checkpoint.model_state import ModelState, apply_to_state_dict
 from lightning_resilience.checkpoint.modes import Modes
 from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.bookkeeping import Bookkeeping
+from lightning_resilience.plugins.logbook import Logbook
 from lightning_resilience.sync.buffers import BufferSyncer
+from lightning_resilience.watch.memory import tightest_memory
 from lightning_resilience.watch.torch_private import has_live_workers, no_collectives
 
 
@@ -27,21 +30,31 @@ def _overrides(callback: pl.Callback, hook: str) -> bool:
     return getattr(type(callback), hook) is not getattr(pl.Callback, hook)
 
 
+def stateful_modules(trainer: pl.Trainer) -> dict[str, nn.Module]:
+    """The model, and the callbacks' own modules: their metrics, or an averaged model whose buffers differ by rank."""
+    model = trainer.lightning_module
+    owned = {
+        f"<{callback.state_key}>.{name}": value
+        for callback in internals.callbacks(trainer)
+        for name, value in vars(callback).items()
+        if isinstance(value, nn.Module) and value is not model
+    }
+    return {"": model, **owned}
+
+
 class TrainerState:
-    def __init__(self, trainer: pl.Trainer, initial_seed: int) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: pl.Trainer, initial_seed: int, logbook: Logbook, books: Bookkeeping) -> None:
+        self.trainer, self.logbook, self.books = trainer, logbook, books
+        #: The optimizers' settings as the script gave them when the run began.
+        self.optimizer_settings: list[dict[str, str]] = []
+        #: The loaders' states before the last batch was read ahead. Only loaders without a length are.
+        self.states_before_fetch: list[Any] | None = None
+        self.restored_states: list[Any] | None = None
         #: What torch was seeded with when the Trainer call began.
         self.initial_seed = initial_seed
         self.device = trainer.strategy.root_device
         model = trainer.lightning_module
-        # A callback's own modules count too: its metrics, or an averaged model whose buffers differ between ranks.
-        owned = {
-            f"<{callback.state_key}>.{name}": value
-            for callback in internals.callbacks(trainer)
-            for name, value in vars(callback).items()
-            if isinstance(value, nn.Module) and value is not model
-        }
-        self.model_state = ModelState({"": model, **owned})
+        self.model_state = ModelState(stateful_modules(trainer))
         self.modes = Modes(model)
         self.changes = Changes(model)
         self.gradients = PendingGradients()
@@ -58,6 +71,7 @@ class TrainerState:
         ]
         self._buffer_syncer: BufferSyncer | None = getattr(trainer.strategy, "_buffer_syncer", None)
         self._generators: list[torch.Generator] = []
+        self._shares_one_order = False
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
@@ -68,6 +82,7 @@ class TrainerState:
         self.model_state.rescan()
         self.modes.rescan()
         self._generators = generators_of(self._all_loaders())
+        self._shares_one_order = shares_one_order(internals.train_loaders(self.trainer))
 
     def _all_loaders(self) -> list[Any]:
         return internals.train_loaders(self.trainer) + (internals.validation_loaders(self.trainer) or [])
@@ -81,7 +96,17 @@ class TrainerState:
             "milestones": self.milestones.recorded,
             "buffer sync": self._buffer_syncer.state() if self._buffer_syncer else None,
             "initial seed": self.initial_seed,
+            "loaders": self._loader_states(),
+            "log": self.logbook.capture(),
         }
+
+    def _loader_states(self) -> list[Any] | None:
+        fetcher = internals.train_fetcher(self.trainer)
+        if self.restored_states is not None:  # a loader may not show its loaded state before it is drawn from
+            return self.restored_states
+        if fetcher.length is None and not internals.step_takes_iterator(fetcher):
+            return self.states_before_fetch
+        return loader_states.capture(internals.train_loaders(self.trainer))
 
     def restore_local(self, state: dict[str, Any], *, own: bool) -> None:
         """Another rank's state can stand in for a lost one, but two ranks must not draw the same numbers."""
@@ -140,6 +165,11 @@ class TrainerState:
             "validation_workers": None if validation is None else [has_live_workers(loader) for loader in validation],
             "should_stop": bool(trainer.should_stop),
             "time": time.time(),
+            "useful_seconds": self.books.useful_seconds,
+            "changing": self.changes.known(),
+            "saver": trainer.global_rank,
+            "shares_one_order": self._shares_one_order,
+            "optimizer_settings": self.optimizer_settings,
             "modes": self.modes.capture(),
             "gradient_order": self.gradient_order,
             "syncs_buffers_next": ddp is not None and ddp.require_forward_param_sync,
@@ -160,14 +190,15 @@ class TrainerState:
             return dict(holding.copy["checkpoint"]), list(holding.copy["differences"])
         with self._side_stream():
             checkpoint, differences = self._from_live_weights(holding.bookmark)
-            return checkpoint if self.device.type == "cpu" else plain.copy_to_host(checkpoint), differences
+            fits = self.device.type != "cpu" and 2 * self.size() < tightest_memory().free
+            return plain.copy_to_host(checkpoint) if fits else checkpoint, differences
 
-    def copy(self, bookmark: Bookmark) -> Holding:
+    def copy(self, bookmark: Bookmark, spare: dict[object, list[torch.Tensor]]) -> Holding:
         """The whole checkpoint in host memory. The hooks that this runs must not disturb the random numbers."""
         random_state = rng.capture(self.device, [])
         checkpoint, differences = self._from_live_weights(bookmark)
         rng.restore(random_state, self.device, [])
-        return Holding(bookmark, {"checkpoint": plain.copy_to_host(checkpoint), "differences": differences})
+        return Holding(bookmark, {"checkpoint": plain.copy_to_host(checkpoint, spare), "differences": differences})
 
     def size(self) -> int:
         model = self.trainer.lightning_module
@@ -186,7 +217,7 @@ class TrainerState:
             state_dict = trainer.strategy.lightning_module_state_dict()
         apply_to_state_dict(plain.loads(bookmark.local), state_dict)
         state_dict.update((name, weight) for name, weight in shared["restless weights"].items() if name in state_dict)
-        optimizer_states = [optimizer.state_dict() for optimizer in trainer.optimizers]
+        optimizer_states = [optimizer_shards.shared_state_dict(optimizer) for optimizer in trainer.optimizers]
         for state, groups in zip(optimizer_states, small["param_groups"], strict=False):
             state["param_groups"] = [live | saved for live, saved in zip(state["param_groups"], groups, strict=False)]
         checkpoint = {

@@ -1,6 +1,7 @@
 """Syncs a model's buffers by a policy, outside of `forward`. Every decision rests on what all ranks know."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from lightning_resilience.watch.torch_private import own_buffers
 
 #: Below this per-rank batch size, "auto" pools running statistics. docs/measurements.md has the evidence.
 POOL_BELOW = 16
-#: For how many steps "auto" compares contents before it trusts a buffer to be constant.
+#: For how many optimizer steps "auto" compares contents before it trusts a buffer to be constant.
 FIRST_STEPS = 3
 _UNKNOWN_BATCH = 2**31
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -26,7 +27,12 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 class _Memory:
     """All that a resume must bring back."""
 
+    #: Batches, and the accumulation windows that they have ended.
     steps: int = 0
+    windows: int = 0
+    announced: bool = False
+    after_pause: bool = False
+    reads_statistics: bool = False
     #: Stock DDP syncs before a forward pass if the last one was to be followed by an all-reduce.
     stock_would_sync: bool = True
     smallest_batch: int = _UNKNOWN_BATCH
@@ -76,10 +82,11 @@ class BufferSyncer:
             return
         if memory.steps == 0 and policy != "every_step":
             self._agree_on_batch_size(batch_size)
-        if policy == "auto" and 0 < memory.steps <= FIRST_STEPS:
-            memory.changing += self._changed_on_any_rank(self._constants())
-            if memory.steps == FIRST_STEPS:
-                self._announce()
+        if policy == "auto" and memory.steps and not memory.announced:
+            self._look_at_first_step()
+        elif policy == "auto" and memory.steps and memory.after_pause:  # an epoch's last hooks may set a buffer
+            self._sync_surprises(self._changed_on_any_rank(self._constants()))
+        memory.after_pause = False
         if isinstance(policy, BufferSync) and policy.every_n_samples and memory.samples >= policy.every_n_samples:
             self._sync_everything()
         self._sync_as_stock_would()
@@ -89,6 +96,35 @@ class BufferSyncer:
 
     def after_forward(self, *, all_reduce_follows: bool) -> None:
         self._memory.stock_would_sync = all_reduce_follows
+        self._memory.windows += all_reduce_follows
+
+    def _look_at_first_step(self) -> None:
+        memory = self._memory
+        memory.changing += self._changed_on_any_rank(self._constants())
+        if self._statistics and transfer.from_all_ranks([memory.reads_statistics], self._device, ReduceOp.MAX) == [1]:
+            # All of them, and not only the reader's: a teacher takes its statistics from the student's.
+            memory.changing += [
+                name for name in self._changed_on_any_rank(self._statistics) if name not in memory.changing
+            ]
+        if memory.windows >= FIRST_STEPS:
+            memory.announced = True
+            self._announce()
+
+    @contextmanager
+    def watching_forward(self) -> Iterator[None]:
+        """In the first steps, notice normalisation layers that read their statistics, as they do in eval mode."""
+
+        def note(module: nn.Module, _: object) -> None:
+            self._memory.reads_statistics |= not module.training
+
+        watched = self._statistics if self._policy == "auto" and not self._memory.announced else []
+        layers = {id(module): module for module, _ in map(self._places.__getitem__, watched)}
+        hooks = [module.register_forward_pre_hook(note) for module in layers.values()]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     def before_evaluation(self) -> None:
         self.at_epochs_end()
@@ -131,16 +167,23 @@ class BufferSyncer:
 
     def _sync_what_changed(self) -> None:
         memory = self._memory
-        changed = self._changed_on_any_rank(self._constants() + self._statistics)
+        changed = self._changed_on_any_rank(self._constants() + self._unread_statistics())
         statistics = [name for name in changed if self._is_statistic(name)]
-        if surprises := [name for name in changed if name not in statistics]:
-            memory.changing += surprises
-            self._send(surprises)
-            if memory.steps > FIRST_STEPS and get_rank() == 0:
-                say(f"{_list(surprises)} had seemed constant but changed, and is synced at every step from now on.")
+        self._sync_surprises([name for name in changed if name not in statistics])
+        memory.after_pause = True
         self._send(self._pool(statistics) if self._pools else statistics)
         memory.contents |= self._fingerprints(statistics)
         memory.samples = memory.own_samples = 0
+
+    def _sync_surprises(self, names: list[str]) -> None:
+        self._memory.changing += names
+        self._send(names)
+        if names and self._memory.announced and get_rank() == 0:
+            say(f"{_list(names)} had seemed constant but changed, and is synced at every step from now on.")
+
+    def _unread_statistics(self) -> list[str]:
+        changing = set(self._memory.changing)
+        return [name for name in self._statistics if name not in changing]
 
     def _pool(self, names: Sequence[str]) -> list[str]:
         """Pool the running statistics among `names`, and return the other names."""
@@ -175,7 +218,7 @@ class BufferSyncer:
         batch = self._memory.smallest_batch
         how = f"pooled over all ranks (the batch size is {batch})" if self._pools else "taken from rank 0"
         parts = [
-            (self._statistics, f"running statistics are {how} before evaluations and at epochs' ends"),
+            (self._unread_statistics(), f"running statistics are {how} before evaluations and at epochs' ends"),
             (self._memory.changing, f"{_list(self._memory.changing)} is synced at every step"),
             (self._constants(), f"{_list(self._constants())} is constant and not sent again"),
         ]

@@ -54,7 +54,7 @@ class KeyOrder:
             )
             ours, theirs = map(repr, pair) if pair else ("one key", "another")
             say(
-                f"the ranks log their keys in a different order, so synced values are mixed up: {ours} of rank "
+                f"the ranks log different keys, or in a different order, so synced values are mixed up: {ours} of rank "
                 f"{board.rank} was reduced with {theirs} of rank {rank}. Log the same keys in the same order on every "
                 "rank; the order of a set differs between processes."
             )

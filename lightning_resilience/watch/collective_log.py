@@ -72,7 +72,7 @@ def _noting(
             trail.counts[key] += 1
         return original(group, *args, **kwargs)
 
-    return begin
+    return torch.compiler.disable(begin)  # type: ignore[no-any-return]
 
 
 def _describe(tensors: list[tuple[Any, torch.dtype | None]]) -> tuple[str, int | None]:

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lightning_resilience.console import say
@@ -27,6 +27,8 @@ class Phases:
         self.step = 0
         self.name = "startup"
         self.owner = (os.getpid(), threading.get_ident())
+        #: Called before work that is likely to fail.
+        self.before_risk: Callable[[], None] = lambda: None
         self._page = page
         self._progress = 0
         self._bookmark = -1
@@ -129,5 +131,7 @@ def phase(name: str, timeout: Duration | None = None) -> Iterator[None]:
             f"phase {name!r} may take {seconds:g} s, but ranks that wait for it in a collective give up after "
             f"{phases.deadlines.backstop:g} s. Raise that with Timeouts(rank_zero={seconds:g})."
         )
+    if name != "barrier":
+        phases.before_risk()
     with phases.nested(name, phases.deadlines.of("rank_zero") if seconds is None else Deadline(seconds)):
         yield

@@ -17,7 +17,7 @@ from torch.distributed import TCPStore
 
 T = TypeVar("T")
 
-_PATIENCE = 0.5
+_PATIENCE, _PATIENCE_FOR_LARGE = 0.5, 5.0
 _CLIENT_TIMEOUT = timedelta(minutes=30)
 
 
@@ -96,7 +96,11 @@ class StoreLink:
     def add(self, key: str, amount: int) -> None:
         self._submit(lambda store: store.add(self._prefix + key, amount))
 
-    def get(self, keys: Sequence[str]) -> list[bytes] | None:
+    def get_large(self, key: str) -> bytes | None:
+        found = self.get([key], _PATIENCE_FOR_LARGE)
+        return found[0] if found else None
+
+    def get(self, keys: Sequence[str], patience: float = _PATIENCE) -> list[bytes] | None:
         def read(store: Any) -> list[bytes]:
             for key in set(keys) - self._known_keys:
                 store.append(self._prefix + key, "")  # creates it, since `multi_get` would wait for a missing key
@@ -104,7 +108,7 @@ class StoreLink:
             self._known_keys.update(keys)
             return values
 
-        return self._ask(read)
+        return self._ask(read, patience)
 
     def put_once(self, key: str, value: bytes) -> bytes | None:
         """Return the value of whoever wrote `key` first."""
@@ -120,12 +124,12 @@ class StoreLink:
         self._requests.put((request, answer))
         return answer
 
-    def _ask(self, request: Callable[[Any], T]) -> T | None:
+    def _ask(self, request: Callable[[Any], T], patience: float = _PATIENCE) -> T | None:
         if self._is_stalled:
             return None
         answer = self._submit(request)
         try:
-            return answer.result(_PATIENCE)
+            return answer.result(patience)
         except FutureTimeout:
             self._late = answer
             return None

@@ -1,10 +1,13 @@
 """Every use of torch's private API."""
 
+import collections
+import itertools
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 from torch.utils.data._utils import signal_handling
 
 from lightning_resilience.patches import Patches
@@ -134,6 +137,17 @@ class _NoCollectives(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def can_read_archive(path: Path) -> bool:
+    """torch's zip reader is stricter about the headers than Python's. This reads only those."""
+    try:
+        reader: Any = torch._C.PyTorchFileReader(str(path))
+        for name in reader.get_all_records():
+            reader.get_record_offset(name)
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The module's live table of buffers, which also lists those that are None for now."""
     return module._buffers
@@ -165,7 +179,36 @@ def reduced_parameters(model: DistributedDataParallel) -> list[torch.Tensor] | N
 
 
 def can_skip_indices(loader: object) -> bool:
-    return type(loader) is DataLoader and not loader.num_workers and not isinstance(loader.dataset, IterableDataset)
+    return type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
+
+
+def skip_first_indices(loaders: Sequence[DataLoader[Any]], batches: int, patches: Patches) -> None:
+    """Have the next iterator of each loader begin that many batches in."""
+    waiting = [loader._index_sampler for loader in loaders]
+    original: Any = dataloader._BaseDataLoaderIter._next_index
+
+    def next_index(iterator: Any) -> Any:
+        for position, sampler in enumerate(waiting):
+            if sampler is iterator._index_sampler:
+                del waiting[position]
+                collections.deque(itertools.islice(iterator._sampler_iter, batches), maxlen=0)
+                break
+        return original(iterator)
+
+    dataloader._BaseDataLoaderIter._next_index = next_index  # type: ignore[method-assign]
+    patches.on_undo(lambda: setattr(dataloader._BaseDataLoaderIter, "_next_index", original))
+
+
+def around_iterators_start(context: Callable[[], AbstractContextManager[object]], patches: Patches) -> None:
+    """A DataLoader's iterator draws its workers' seed as it starts."""
+    original: Any = dataloader._BaseDataLoaderIter.__init__
+
+    def start(iterator: Any, loader: Any) -> None:
+        with context():
+            original(iterator, loader)
+
+    dataloader._BaseDataLoaderIter.__init__ = start  # type: ignore[method-assign, assignment]
+    patches.on_undo(lambda: setattr(dataloader._BaseDataLoaderIter, "__init__", original))
 
 
 def skip_index(iterator: Any) -> None:
@@ -174,7 +217,7 @@ def skip_index(iterator: Any) -> None:
 
 
 def has_live_workers(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and loader._iterator is not None
+    return isinstance(loader, DataLoader) and loader.persistent_workers and loader._iterator is not None
 
 
 def is_distributed() -> bool:

@@ -62,6 +62,9 @@ class Watchdog:
         self._on_tick, self._on_alarm, self._on_concern = on_tick, on_alarm, on_concern
         self._trail, self._referee = trail, Referee(board, self.standing)
         self._peers: dict[int, Stopwatch] = {}
+        #: The latest values of the keys given to `listen`.
+        self.heard: dict[str, bytes] = {}
+        self._listeners: dict[str, Callable[[bytes], None] | None] = {}
         self._beat = 0
         self._requested: Alarm | None = None
         self.alarmed = False
@@ -95,6 +98,10 @@ class Watchdog:
         self._requested = self._requested or alarm
         if wake:
             self._wake()
+
+    def listen(self, key: str, on_change: Callable[[bytes], None] | None = None) -> None:
+        """Read `key` along with each tick's messages, so that the training thread need not ask the store."""
+        self._listeners = self._listeners | {key: on_change}
 
     def waits_in(self) -> str | None:
         """The operation in which the training thread is waiting for other ranks right now."""
@@ -133,10 +140,15 @@ class Watchdog:
         remote = self._remote_neighbour()
         remote_key = f"pulse.{remote}"
         messages = self._board.get_many(
-            ["alarm", concern_key, *([remote_key] if remote is not None else [])]
+            ["alarm", concern_key, *self._listeners, *([remote_key] if remote is not None else [])]
             + ([NEWS_KEY] if self._rank == 0 else [])
             + (["overdue"] if self._counted_as_overdue else [])
         )
+        for key, on_change in self._listeners.items():
+            if (value := messages.get(key)) and value != self.heard.get(key):
+                self.heard[key] = value
+                if on_change:
+                    on_change(value)
         neighbour = self._local_neighbour()
         seen = {} if neighbour is None else {neighbour: self._node.pages[neighbour].read()}
         if remote is not None:

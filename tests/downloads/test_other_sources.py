@@ -1,17 +1,13 @@
-import logging
 import pickle
 import random
 import threading
 import urllib.request
 from pathlib import Path
 
-import boto3
 import fsspec
 import pytest
 import requests
 from fsspec.implementations.local import LocalFileSystem
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
 
 from lightning_resilience import Artifact, FetchError, ResilienceCallback, fetch
 from lightning_resilience.artifacts import sources
@@ -19,42 +15,22 @@ from lightning_resilience.redaction import redact
 from lightning_resilience.sync.retries import will_pass
 
 
-class S3:
-    """moto, behind a door that can turn chosen GET requests away."""
-
-    def __init__(self):
-        self.moto, self.plan, self.ranges = DomainDispatcherApplication(create_backend_app), [], []
-        self.server = make_server("127.0.0.1", 0, self, threaded=True)
-        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{self.server.port}"
-        self.options = {"endpoint_url": endpoint, "key": "dummy-key", "secret": "dummy-secret"}
-        self.client = boto3.client("s3", endpoint_url=endpoint)
-
-    def __call__(self, environ, start_response):
-        if environ["REQUEST_METHOD"] == "GET" and "HTTP_RANGE" in environ:
-            self.ranges.append(environ["HTTP_RANGE"])
-            answer = self.plan.pop(0) if self.plan else None
-            if status := answer() if callable(answer) else answer:
-                start_response(status, [("Content-Length", "0")])
-                return []
-        return self.moto(environ, start_response)
-
-    def put(self, body):
-        self.client.put_object(Bucket="bucket", Key="sets/data.bin", Body=body)
-
-
 @pytest.fixture
-def s3(monkeypatch):
-    settings = {"EC2_METADATA_DISABLED": "true", "ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy"}
-    for name, value in {**settings, "DEFAULT_REGION": "us-east-1"}.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
+def s3(s3, monkeypatch):
+    """Answers ranged GET requests by its `plan`."""
+
+    def door(request):
+        if request["REQUEST_METHOD"] == "GET" and "HTTP_RANGE" in request:
+            s3.ranges.append(request["HTTP_RANGE"])
+            answer = s3.plan.pop(0) if s3.plan else None
+            return answer() if callable(answer) else answer
+
     monkeypatch.setattr(sources, "_BLOCK_BYTES", 1000)
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    s3 = S3()
-    s3.client.create_bucket(Bucket="bucket")
+    s3.door, s3.plan, s3.ranges = door, [], []
+    s3.options = {"endpoint_url": s3.endpoint, "key": "dummy-key", "secret": "dummy-secret"}
+    s3.put = lambda body: s3.client.put_object(Bucket="bucket", Key="sets/data.bin", Body=body)
     s3.put(b"a" * 3000)
-    yield s3
-    s3.server.shutdown()
+    return s3
 
 
 def test_an_s3_transfer_continues_after_server_errors(s3):

@@ -189,9 +189,12 @@ def run(arguments):
 if __name__ == "__main__":
     import aiohttp  # noqa: F401
     import lightning.pytorch  # noqa: F401
+    import s3fs  # noqa: F401
     import sklearn.datasets  # noqa: F401
     import torch._dynamo
-    import torch.distributed.run  # noqa: F401
+    import torch.distributed.optim
+    import torch.distributed.run
+    import torch.utils.tensorboard  # noqa: F401
 
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # end with the test run
     sys.dont_write_bytecode = False  # or each process would compile the package again

@@ -46,6 +46,12 @@ def gate(name="gate"):
         time.sleep(0.01)
 
 
+def wait_until_saved(step):
+    """For a test that goes on to kill every rank."""
+    while SETTINGS["use"] != "stock" and not list(FOLDER.glob(f"**/checkpoints/step-{step:08d}-*.ckpt")):
+        time.sleep(0.01)
+
+
 def digest(tensors):
     contents = b"".join(t.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for t in tensors)
     return hashlib.sha256(contents).hexdigest()[:16]
@@ -60,6 +66,14 @@ class At(pl.Callback):
                 action(trainer)
 
         setattr(self, hook, call)
+
+
+def kill_at(rank, hook, batches):
+    def kill(trainer):
+        if trainer.fit_loop.total_batch_idx + 1 == batches and first_time(f"{hook}-{batches}"):
+            os.kill(os.getpid(), 9)
+
+    return At(hook, kill, rank)
 
 
 class Points(Dataset):
@@ -165,6 +179,7 @@ def make_trainer(callbacks=(), ddp=None, callback=None, **arguments):
         *callbacks,
         *(FaultInjector(**fault, marker_dir=FOLDER / "faults") for fault in SETTINGS.get("faults", ())),
     ]
+    callbacks += [kill_at(*place) for place in SETTINGS.get("kills", ())]
     stock_arguments = {
         name: value for name, value in (ddp or {}).items() if name not in ("buffer_sync", "uneven_batches")
     }

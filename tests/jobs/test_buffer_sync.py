@@ -112,3 +112,24 @@ def test_a_resume_is_exact_under_the_policy(job, policy):
     faults = [fault("kill", 1, 2), fault("kill", 0, 9), fault("kill", 2, 12, "on_validation_batch_end")]
     clean, run = (job(f"{MODEL}train({policy})", ranks=3, faults=planned).run() for planned in ([], faults))
     assert (run.attempts, run.results()) == (4, clean.results())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "self.net.eval(); x = x + torch.no_grad()(self.net)(x).mean(); self.net.train()",
+        "self.late.data += (1 + RANK) * (batch_idx % 4 == 3); x = x + self.late.clone()",
+    ],
+)
+def test_auto_finds_statistics_that_training_reads_and_buffers_that_change_once_per_window(job, unbroken, change):
+    script = f"""
+class Model(Model):
+    batch_size = 16
+    def training_step(self, batch, batch_idx):
+        x = batch[0]
+        {change}
+        return self.loss([x, *batch[1:]])
+train("auto", accumulate_grad_batches=4)
+"""
+    run = job(MODEL + script).run()
+    assert (run.results(), "had seemed" in run.said) == (unbroken(run), False)

@@ -113,6 +113,17 @@ MISTAKES = {
         [1],
         "loss * 0",
     ),
+    "zero loss in manual optimization": (
+        """
+        automatic_optimization = False
+        def training_step(self, batch, batch_idx):
+            fresh = torch.zeros((), requires_grad=True)  # here
+            self.manual_backward(fresh if self.global_step * RANK == 3 else self.loss(batch))
+            self.optimizers().step()
+        """,
+        [1],
+        "loss * 0",
+    ),
     "layer": (
         """
         class Norm(nn.Module):
@@ -215,3 +226,8 @@ def test_keys_in_another_order_get_one_warning(job, hook):
     (warning,) = run.said.splitlines()
     assert (run.status, run.incidents) == (0, [])
     assert all(part in warning for part in ("in a different order", "'a' of rank", "'b' of rank"))
+
+
+def test_a_save_on_rank_zero_after_fit_gets_its_line_and_the_remedy(job):
+    run = job("trainer = fit()\nif RANK == 0:\n    trainer.save_checkpoint('end.ckpt')", max_restarts=0).run()
+    assert "train.py:4 in <module>: trainer.save_checkpoint" in run.said and "on every rank" in run.said

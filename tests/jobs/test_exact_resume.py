@@ -69,10 +69,63 @@ def test_several_failures_of_different_kinds_in_one_run(job, unbroken):
     assert run.verdicts == [("exception", [1]), ("killed", [0]), ("killed", [2]), ("killed", [1])]
 
 
+# The rank, the hook, and how many batches the run has begun by then: an epoch's last, the hooks after it, the next
+# epoch's first, and its middle.
+EVERYWHERE = [
+    (1, "on_before_backward", 6),
+    (0, "on_validation_batch_end", 6),
+    (1, "on_train_epoch_end", 6),
+    (0, "on_train_batch_start", 7),
+    (1, "on_before_backward", 9),
+]
 SCRIPTS = {
     "accumulation": "fit(accumulate_grad_batches=2, max_epochs=6)",
     "validation inside an accumulation window": "fit(accumulate_grad_batches=2, val_check_interval=3, max_epochs=6)",
     "max_steps": "fit(max_steps=9, val_check_interval=3)",
+    "a gradient scaler": """
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, growth_interval=2)
+        fit(plugins=pl.plugins.MixedPrecision("16-mixed", "cpu", scaler))
+        record("done", "scale", scaler.get_scale())
+    """,
+    "an epoch scheduler, and state from on_save_checkpoint": """
+        class Model(Toy):
+            drift = 1.0
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+                return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+            def optimizer_step(self, *args):
+                super().optimizer_step(*args)
+                self.drift *= 0.9
+            def training_step(self, batch, batch_idx):
+                return self.loss(batch) * self.drift
+            def on_save_checkpoint(self, checkpoint):
+                checkpoint["drift"] = self.drift
+            def on_load_checkpoint(self, checkpoint):
+                self.drift = checkpoint["drift"]
+        fit(Model)
+    """,
+    "ZeroRedundancyOptimizer": """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        class Model(Toy):
+            def configure_optimizers(self):
+                optimizer = ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW, lr=0.01)
+                return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+            def on_train_end(self):
+                shard = self.trainer.optimizers[0]
+                states = [shard.optim.state[weight] for weight in shard.optim.param_groups[0]["params"]]
+                record("done", "shard", digest(state[name] for state in states for name in sorted(state)))
+                shard.state.clear()
+        fit(Model)
+    """,
+    "combined loaders, one of which cycles": """
+        class Model(Toy):
+            def train_dataloader(self):
+                sizes = {"a": 3, "b": 1}
+                return {name: DataLoader(Points(size), BATCH_SIZE, shuffle=True) for name, size in sizes.items()}
+            def training_step(self, batch, batch_idx):
+                return self.loss([batch["a"][0] + batch["b"][0], *batch["a"][1:]])
+        fit(Model, use_distributed_sampler=False)
+    """,
     "bf16": "fit(precision='bf16-mixed', gradient_clip_val=0.5)",
     "progress bar, logger and checkpoints": """
         best = pl.callbacks.ModelCheckpoint(FOLDER / "best", monitor="loss")
@@ -116,7 +169,7 @@ SCRIPTS = {
                 return DataLoader(Points(), BATCH_SIZE, shuffle=True, num_workers=2)
             def val_dataloader(self):
                 return DataLoader(Stream(), BATCH_SIZE, num_workers=1, persistent_workers=True)
-        fit(Model)
+        fit(Model, callback={"replay_batches": True})
     """,
     "a sampler of one's own": """
         class Model(Toy):
@@ -158,22 +211,45 @@ SCRIPTS = {
                 super().__init__()
                 self.automatic_optimization = False
             def training_step(self, batch, batch_idx):
-                self.optimizers().zero_grad()
+                for optimizer in self.optimizers():
+                    optimizer.zero_grad()
                 self.manual_backward(self.loss(batch))
-                self.optimizers().step()
-                self.lr_schedulers().step()
+                for optimizer in self.optimizers():
+                    optimizer.step()
+            def configure_optimizers(self):
+                return [torch.optim.Adam(part.parameters()) for part in (self.net[:2], self.net[2:])]
         fit(Model)
     """,
 }
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_scripts_survive_a_kill_in_a_step_and_another_in_validation(job, unbroken, name):
-    in_validation = {"max_steps": 9, "validation inside an accumulation window": 10}.get(name, 12)
-    faults = [fault("kill", 1, 8, "on_before_backward"), fault("kill", 0, in_validation, "on_validation_batch_end")]
-    run = job(SCRIPTS[name], faults=faults).run()
-    assert_exact(run, unbroken, redone=2 if "accumulation" in name else 0)
-    assert run.attempts == 3
+def test_scripts_survive_a_kill_at_each_place_in_an_epoch(job, unbroken, name):
+    script = SCRIPTS[name]
+    run = job(script, kills=EVERYWHERE, max_restarts=5).run()
+    assert_exact(run, unbroken, redone=4 if "accumulation" in name else 0)
+    assert run.attempts == 1 + len(EVERYWHERE)
+
+
+def test_a_failure_between_two_optimizers_updates_saves_no_torn_state(job, unbroken):
+    script = SCRIPTS["manual optimization"].replace(
+        "optimizer.step()",
+        "optimizer.step()\n                    assert not (batch_idx == self.current_epoch == 1 and first_time(RANK))",
+    )
+    run = job(script).run()
+    assert_exact(run, unbroken, redone=1)
+    assert "saved step 12" in run.said
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved"), [("kill", "saved step 6, so 2 steps"), ("raise", "saved step 8, so no step")]
+)
+def test_large_optimizer_shards_are_saved_from_live_ranks_or_else_from_the_last_copy(job, unbroken, kind, saved):
+    script = SCRIPTS["ZeroRedundancyOptimizer"].replace("fit(Model)", "fit(lambda: Model(width=90_000), max_epochs=2)")
+    run = job(script, launcher="hosts", hosts=[0, 1], use="callback", faults=[fault("raise", 1, 8)])
+    run = job(script, faults=[fault(kind, 1, 8)]) if kind == "kill" else run.run()
+    assert run.run().results() == unbroken(run)
+    assert saved in run.said and "not exactly" not in run.said
 
 
 def test_a_failure_inside_an_accumulation_window_goes_back_to_its_start(job, unbroken):

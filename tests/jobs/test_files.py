@@ -100,12 +100,58 @@ def test_another_experiment_or_a_finished_run_starts_afresh(job, change):
     assert len(list(run.folder.glob("resilience/train*"))) == 2
 
 
-def test_a_named_run_resumes_on_another_number_of_ranks_and_says_so(job):
-    run = failed_once(job, "fit(callback={'run_name': 'mine', 'dirpath': FOLDER / 'elsewhere'})")
+def test_the_world_size_and_the_length_may_change_and_no_sample_is_skipped(job):
+    script = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--devices"), parser.add_argument("--max_epochs", type=int)
+        class Model(Toy):
+            def __init__(self, options):
+                super().__init__()
+                self.save_hyperparameters(options)
+                self.hparams.lr = 0.01
+            def train_dataloader(self):
+                return DataLoader(torch.utils.data.Subset(Points(12), range(96)), BATCH_SIZE, shuffle=True)
+            def on_train_batch_end(self, outputs, batch, batch_idx):
+                record("samples", self.current_epoch, batch[2].tolist())
+        options = parser.parse_args()
+        fit(lambda: Model(options), max_epochs=options.max_epochs)
+    """
+    for ranks in (3, 1):
+        run = failed_once(job, script, arguments=["train.py", "--devices", "2", "--max_epochs=2"])
+        run.ranks, run.arguments = ranks, ["train.py", "--devices", str(ranks), "--max_epochs=3"]
+        run.options["faults"] = []
+        assert run.run().status == 0
+        assert f"but not exactly: the run had 2 ranks and now has {ranks}" in run.said
+        for epoch in (1, 2):
+            seen = {index for event in run.events("samples", None) if event["at"] == epoch for index in event["value"]}
+            assert seen == set(range(96))
+
+
+def test_a_named_run_warns_of_a_changed_optimizer_and_loads_any_hyperparameter(job):
+    script = """
+        class Anything:
+            pass
+        class Model(Toy):
+            def configure_optimizers(self):
+                self.hparams.anything = Anything()
+                return torch.optim.SGD(self.parameters(), lr=0.1, momentum=float(os.environ.get("MOMENTUM", 0.9)))
+        fit(Model, callback={'run_name': 'mine', 'dirpath': FOLDER / 'elsewhere'})
+    """
+    run = failed_once(job, script)
     assert run.checkpoints[0].parent.parent == run.folder / "elsewhere" / "mine"
-    run.ranks = 3
-    assert run.run().status == 0
-    assert "but not exactly: the run had 2 ranks and now has 3" in run.said
+    run.env["MOMENTUM"] = "0.5"
+    assert (run.run().status, run.batches_redone) == (0, 0)
+    assert "optimizer has changed (momentum is now 0.5 and was 0.9), but the run goes on" in run.said
+
+
+def test_a_users_checkpoint_is_the_start_and_ours_wins_after_a_restart(job, unbroken):
+    script = """
+        fit(max_epochs=1, name="first").save_checkpoint(FOLDER / "start.ckpt")
+        fit(ckpt_path=FOLDER / "start.ckpt")
+    """
+    run = job(script, faults=[fault("kill", 1, 14)]).run()
+    assert (run.results(), run.batches_redone, run.verdicts) == (unbroken(run), 0, [("killed", [1])])
 
 
 @pytest.mark.parametrize("damage", ["truncated", "newer format"])

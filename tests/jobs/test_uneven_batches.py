@@ -142,6 +142,28 @@ def test_join_says_where_it_cannot_work(job, change, reason):
     assert reason in run.incidents[0]["summary"]
 
 
+def test_under_join_monitored_values_frozen_weights_and_hooks_values_agree(job):
+    script = """
+class Model(Model):
+    def configure_optimizers(self):
+        self.teacher = nn.Parameter(torch.zeros(1), requires_grad=False)
+        optimizer = torch.optim.SGD(self.net.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "falls"}}
+    def training_step(self, batch, batch_idx):
+        self.log("falls", -1.0 * self.global_step, sync_dist=True)
+        self.teacher.data += 1
+        return super().training_step(batch, batch_idx)
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log("size", batch.numel() / torch.tensor(len(batch)), on_step=False, on_epoch=True, sync_dist=True)
+record("size", value=train().callback_metrics["size"].item())
+"""
+    run = job(f"COUNTS = [0, 5]{JOIN}LOADER = DataLoader(shard(RANK), None){script}").run()
+    first, second = (run.results()["done", rank, "end"] for rank in range(2))
+    assert (first["lr"], second["lr"], first["parameters"]) == ([0.1], [0.1], second["parameters"])
+    assert [event["value"] for event in run.events("size", None)] == [3, 3]
+
+
 EVALUATION = """
 def shard(rank, loader):
     samples = torch.randn(COUNTS[loader][rank], 8, generator=torch.Generator().manual_seed(10 * loader + rank))
@@ -155,6 +177,7 @@ class Model(Toy):
     def __init__(self, width=16, lr=0.01):
         super().__init__()
         self.areas = nn.ModuleList(torchmetrics.AUROC("binary") for _ in COUNTS)
+        self.own = torchmetrics.MeanMetric(sync_on_compute=False)
     def val_dataloader(self):
         ranks = [RANK] if self.trainer.world_size > 1 else range(len(COUNTS[0]))
         sets = [[sample for rank in ranks for sample in shard(rank, loader)] for loader in range(len(COUNTS))]
@@ -166,11 +189,15 @@ class Model(Toy):
         self.log("area", self.areas[dataloader_idx])
         self.log("mean", x.mean(), on_step=True, on_epoch=True, sync_dist=True)
         self.log("count", float(len(x)), reduce_fx="sum", sync_dist=True)
+        if self.trainer.is_global_zero:
+            self.own.update(x[:1].sum(), 1)
+            self.log("own", self.own, rank_zero_only=True)
         self.log("most", x.max(), reduce_fx="max", sync_dist=True)
     test_step = validation_step
     def on_validation_end(self):
         values = self.trainer.callback_metrics.items()
-        record("metrics", value={name: value.item() for name, value in values if name not in ("loss", "accuracy")})
+        assert not (RANK and any(name.startswith("own") for name, _ in values))
+        record("metrics", value={name: value.item() for name, value in values if name[:3] not in ("los", "acc", "own")})
     on_test_end = on_validation_end
 trainer = fit(Model, use_distributed_sampler=False, max_epochs=2, num_sanity_val_steps=0)
 trainer.test(trainer.lightning_module, verbose=False)

@@ -1,8 +1,6 @@
 import functools
 import os
 import pickle
-import subprocess
-import sys
 import threading
 from argparse import Namespace
 
@@ -19,7 +17,7 @@ from lightning_resilience.checkpoint.changes import Changes
 from lightning_resilience.checkpoint.identity import identify
 from lightning_resilience.checkpoint.model_state import ModelState
 from lightning_resilience.checkpoint.plan import Offer, choose
-from lightning_resilience.checkpoint.run_folder import RunFolder, check_writable
+from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.checkpoint.slots import Slots
 from lightning_resilience.watch.node import Node, make_scratch
 from lightning_resilience.watch.processes import ProcessId
@@ -179,36 +177,11 @@ def test_a_call_site_has_the_simple_values_of_the_loops_around_it():
     assert not {"model", "_unrelated"} & dict(values).keys()
 
 
-def test_a_folder_that_a_live_job_has_is_not_shared(tmp_path):
-    folder = RunFolder.open(tmp_path, "run", resume=True)
-    other_job = (
-        "import sys, pathlib; from lightning_resilience.checkpoint.run_folder import RunFolder;"
-        "print(RunFolder.open(pathlib.Path(sys.argv[1]), 'run', resume=True).path.name)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", other_job, tmp_path], text=True) == "run@2\n"
-    folder.close()
-
-
-def test_only_our_own_old_checkpoints_are_removed(tmp_path):
-    folder = RunFolder(tmp_path)
-    for step in (1, 2, 3):
-        folder.add_checkpoint(step, 3 * step, lambda file: file.write(b"x"))
-    (tmp_path / "checkpoints" / "mine.ckpt").touch()
-    assert [checkpoint.step for checkpoint in folder.checkpoints()] == [2, 3]
-    folder.remove_checkpoints()
-    assert os.listdir(tmp_path / "checkpoints") == ["mine.ckpt"]
-
-
 @pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 2}', "has format 2")])
 def test_a_run_record_that_cannot_be_read_is_an_error(tmp_path, text, message):
     (tmp_path / "run.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         RunFolder(tmp_path).record()
-
-
-def test_a_url_is_refused_as_the_runs_folder():
-    with pytest.raises(ValueError, match="Give a local, writable folder"):
-        check_writable("s3://bucket/logs")
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64])

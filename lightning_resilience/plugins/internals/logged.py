@@ -1,7 +1,7 @@
 """The values behind `self.log`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -108,11 +108,13 @@ def key_being_reduced(frame: FrameType) -> tuple[str, str | None]:
 
 def _is_synced(result: Any) -> bool:
     sync = result.meta.sync
-    return bool(result.is_tensor and sync.should and not sync.rank_zero_only and sync.group is None)
+    if not result.is_tensor:
+        return bool(result.value.sync_on_compute and result.value.process_group is None and not sync.rank_zero_only)
+    return bool(sync.should and not sync.rank_zero_only and sync.group is None)
 
 
 def is_synced_in_step(result: Any) -> bool:
-    return _is_synced(result) and bool(result.meta.on_step)
+    return bool(result.is_tensor and result.meta.on_step) and _is_synced(result)
 
 
 @contextmanager
@@ -133,8 +135,32 @@ def awaiting_reduction(results: Any) -> dict[str, tuple[Any, torch.dtype | None,
             int(result.cumulated_batch_size) if hasattr(result, "cumulated_batch_size") else None,
         )
         for key, result in results.valid_items()
-        if result.meta.on_epoch and (_is_synced(result) or not result.is_tensor)
+        if result.meta.on_epoch and _is_synced(result)
     }
+
+
+def step_values(results: Any, keys: Iterable[str]) -> dict[str, tuple[Any, torch.Tensor]]:
+    return {key: (_recipe(results[key]), results[key]._forward_cache.detach().cpu()) for key in keys}
+
+
+def set_step_value(trainer: Trainer, results: Any, key: str, recipe: Any, values: list[torch.Tensor]) -> None:
+    """As if `values` had been reduced when they were logged."""
+    if key not in results:
+        results[key] = _make_result(trainer, results, recipe)
+    result, device = results[key], trainer.strategy.root_device
+    result.to(device)
+    result._forward_cache = result.meta.reduce_fx(torch.stack(values)).to(device)
+    result.has_reset, result._update_count = False, 1
+    if not result.meta.on_epoch:
+        result.value = result._forward_cache
+
+
+@contextmanager
+def without_effect_on_epoch(result: Any) -> Iterator[None]:
+    before = {name: vars(result)[name] for name in ("value", "cumulated_batch_size") if name in vars(result)}
+    yield
+    if result.is_tensor and result.meta.on_epoch:
+        vars(result).update(before)
 
 
 def take_part_in_reduction(

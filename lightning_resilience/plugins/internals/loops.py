@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_resilience.patches import Patches
@@ -229,9 +230,24 @@ def profile_fetches(trainer: Trainer) -> None:
     fetcher._start_profiler, fetcher._stop_profiler = epoch_loop._on_before_fetch, epoch_loop._on_after_fetch
 
 
-def count_skipped_batch(trainer: Trainer) -> None:
-    train_iterators(trainer)._idx += 1
-    train_fetcher(trainer).fetched += 1
+def count_skipped_batches(trainer: Trainer, batches: int) -> None:
+    train_iterators(trainer)._idx += batches
+    train_fetcher(trainer).fetched += batches
+
+
+def length_of(loader: object) -> int | None:
+    return sized_len(loader)
+
+
+def may_cycle(trainer: Trainer) -> bool:
+    """Whether a shorter training loader of several begins anew within an epoch."""
+    combined: Any = trainer.fit_loop._combined_loader
+    return len(combined.flattened) > 1 and combined._mode == "max_size_cycle"
+
+
+def trainers_logging(trainer: Trainer) -> Seam:
+    """Passes a row to each logger, on every rank."""
+    return Seam(trainer._logger_connector, "log_metrics")
 
 
 def is_accumulating(trainer: Trainer) -> bool:

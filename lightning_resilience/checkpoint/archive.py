@@ -1,0 +1,77 @@
+"""One checkpoint file. `torch.save` writes a zip archive, whose CRC-32 of each entry is the file's checksum."""
+
+import errno
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from lightning_resilience.plain import is_ordinary
+from lightning_resilience.watch.torch_private import can_read_archive
+
+_NAME = re.compile(r"step-(\d+)-(\d+)(-nonfinite)?\.ckpt")
+KEPT = 3
+# No checksum covers this flag, and torch reads an entry that has it as uninitialised memory.
+_FOLDER_FLAG = 0x10
+
+
+class Checkpoint(NamedTuple):
+    """What a file's name says. They sort from the oldest to the newest."""
+
+    serial: int
+    step: int
+    finite: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:08d}-{self.serial}{'' if self.finite else '-nonfinite'}.ckpt"
+
+
+def checkpoints_among(names: Iterable[str]) -> list[Checkpoint]:
+    matches = map(_NAME.fullmatch, set(names))
+    found = [(Checkpoint(int(match[2]), int(match[1]), not match[3]), match[0]) for match in matches if match]
+    return sorted(checkpoint for checkpoint, name in found if checkpoint.name == name)
+
+
+def expendable(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """All but the newest few, and the newest from before the weights went to NaN or infinity."""
+    last_finite = max((checkpoint for checkpoint in checkpoints if checkpoint.finite), default=None)
+    return [checkpoint for checkpoint in sorted(checkpoints)[:-KEPT] if checkpoint != last_finite]
+
+
+def are_finite(weights: Iterable[object]) -> bool:
+    """`aminmax` passes a NaN on, in one read and with no copy."""
+    floats = (w for w in weights if isinstance(w, torch.Tensor) and is_ordinary(w) and w.is_floating_point())
+    ends = (end for weight in floats if weight.numel() and weight.itemsize > 1 for end in weight.aminmax())
+    return all(end.isfinite() for end in ends)
+
+
+def write(checkpoint: dict[str, Any], file: BinaryIO) -> None:
+    usual = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save(checkpoint, file)
+    except RuntimeError as error:  # a failed write comes out as an error about file positions
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    finally:
+        torch.serialization.set_crc32_options(usual)
+
+
+def damage_in(path: Path) -> str | None:
+    """Reads the whole file. Trouble with the storage is no damage, and raises."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                entry = archive.testzip()
+                has_folders = any(info.external_attr & _FOLDER_FLAG for info in archive.infolist())
+        except (zipfile.BadZipFile, EOFError, ValueError, RuntimeError, OSError, zlib.error) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.EINVAL, None):  # those: a wild offset
+                raise
+            return "it is cut short or its index is damaged"
+    if entry is None and (has_folders or not can_read_archive(path)):
+        return "its index is damaged"
+    return entry and "its checksum is wrong"

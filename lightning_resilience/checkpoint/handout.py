@@ -1,0 +1,98 @@
+"""Has all hosts resume from one checkpoint: the newest whole one that any of them can see."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import BinaryIO, TypeVar
+
+from lightning_resilience.checkpoint.archive import Checkpoint
+from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
+from lightning_resilience.console import name_ranks, say
+from lightning_resilience.sync.waiting import wait_for_other_ranks
+from lightning_resilience.watch.board import Board
+from lightning_resilience.watch.parcels import receive_parcel, send_parcel
+
+T = TypeVar("T")
+_BLOCK_BYTES = 2**26
+
+
+class UnloadableError(RuntimeError):
+    restart_may_help = False
+
+
+class Handout:
+    """The first rank of each host looks at that host's files."""
+
+    def __init__(self, board: Board, files: CheckpointFiles, seconds: float) -> None:
+        self._board, self._files, self._seconds = board, files, seconds
+
+    def agree(self, *, restarted: bool, trust_other_hosts: bool) -> Checkpoint | None:
+        """Return once the checkpoint is on this host. Every rank raises if there are only damaged ones."""
+        board, leader = self._board, min(self._board.node.processes)
+        found: dict[str, object] = {}
+        if board.rank == leader:
+            found = self._look(restarted) if board.rank == 0 or trust_other_hosts else {"has": None}
+        board.put(f"checkpoint.{board.rank}", json.dumps(found).encode())
+        if board.rank == 0:
+            board.put("checkpoint", json.dumps(self._decide()).encode())
+        decision = json.loads(self._await(partial(board.get, "checkpoint")))
+        if "error" in decision:
+            raise UnloadableError(decision["error"])
+        if decision["has"] is None:
+            return None
+        checkpoint, lacking = Checkpoint(*decision["has"]), decision["lacking"]
+        if board.rank == decision["holder"] and lacking:
+            say(f"step {checkpoint.step} is on the host of rank {board.rank}, and is sent to {name_ranks(lacking)}.")
+            self._send(checkpoint, lacking)
+        elif board.rank in lacking:
+            self._files.add(checkpoint, self._receive)
+        elif leader in lacking:
+            self._await(lambda: self._files.path_of(checkpoint).exists() or None)
+        return checkpoint
+
+    def _look(self, restarted: bool) -> dict[str, object]:
+        try:
+            return {"has": self._files.newest_whole(needs_remote=not restarted)}
+        except (OSError, ValueError) as error:
+            return {"has": None, "error": str(error)}
+
+    def _decide(self) -> dict[str, object]:
+        ranks, answers = range(self._board.world_size), {}
+
+        def gather() -> bool | None:
+            answers.update(self._board.collect("checkpoint", [rank for rank in ranks if rank not in answers]))
+            return len(answers) == len(ranks) or None
+
+        self._await(gather)
+        hosts = {rank: found for rank in ranks if (found := json.loads(answers[rank]))}
+        newest = max((found["has"] for found in hosts.values() if found["has"]), default=None)
+        if newest is None:
+            return next((found for found in hosts.values() if "error" in found), {"has": None})
+        holder = next(rank for rank, found in hosts.items() if found["has"] == newest)
+        return {"has": newest, "holder": holder, "lacking": [r for r, found in hosts.items() if found["has"] != newest]}
+
+    def _send(self, checkpoint: Checkpoint, receivers: list[int]) -> None:
+        def all_have(label: bytes) -> bool | None:
+            return list(self._board.collect("handout", receivers).values()) == [label] * len(receivers) or None
+
+        with self._files.path_of(checkpoint).open("rb") as file:
+            while True:
+                label, block = str(file.tell()), file.read(_BLOCK_BYTES)
+                send_parcel(self._board, "handout", label, block)
+                self._await(partial(all_have, label.encode()))
+                if not block:
+                    return
+
+    def _receive(self, file: BinaryIO) -> None:
+        while True:
+            label = str(file.tell())
+            file.write(block := self._await(partial(receive_parcel, self._board, "handout", label)))
+            self._board.put(f"handout.{self._board.rank}", label.encode())
+            if not block:
+                return
+
+    def _await(self, look: Callable[[], T | None]) -> T:
+        found = wait_for_other_ranks(lambda _: look(), self._seconds)
+        if found is None:
+            raise RuntimeError(f"The ranks did not agree on a checkpoint within {self._seconds:g} s.")
+        return found

@@ -1,0 +1,42 @@
+"""The state of a `ZeroRedundancyOptimizer`, of which each rank has a part."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_resilience import plain
+
+
+def is_sharded(optimizer: object) -> bool:
+    return hasattr(optimizer, "consolidate_state_dict") and isinstance(getattr(optimizer, "optim", None), Optimizer)
+
+
+def own_state(optimizer: Any) -> Any:
+    """What this rank holds of an optimizer's state, by parameter."""
+    return optimizer.optim.state if is_sharded(optimizer) else optimizer.state
+
+
+def shared_state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """The optimizer's `state_dict`, less what only some ranks have."""
+    return Optimizer.state_dict(optimizer) | {"state": {}} if is_sharded(optimizer) else optimizer.state_dict()
+
+
+def capture(optimizers: Sequence[Optimizer]) -> bytes:
+    shards = {}
+    for position, optimizer in enumerate(optimizers):
+        if is_sharded(optimizer):
+            weights, state = (w for group in optimizer.param_groups for w in group["params"]), own_state(optimizer)
+            shards[position] = {index: state[weight] for index, weight in enumerate(weights) if weight in state}
+    return plain.dumps(plain.pack_tree(shards))
+
+
+def merge(shards: Sequence[bytes], checkpoint: dict[str, Any]) -> None:
+    """The result is what `consolidate_state_dict` gives, so it loads on any number of ranks."""
+    if shards:
+        states = checkpoint["optimizer_states"] = [
+            s | {"state": dict(s["state"])} for s in checkpoint["optimizer_states"]
+        ]
+        for shard in shards:
+            for position, part in plain.unpack_tree(plain.loads(shard)).items():
+                states[position]["state"].update(part)

@@ -1,0 +1,46 @@
+"""Brings every rank's own state at one bookmark to the rank that writes the checkpoint."""
+
+from collections.abc import Callable
+
+from lightning_resilience.checkpoint.slots import Slot, Slots
+from lightning_resilience.watch.board import Board, polls
+from lightning_resilience.watch.parcels import receive_parcel, send_parcel
+
+_TIME_FOR_STATES = 5.0
+_TIME_FOR_SHARDS = 120.0
+
+
+class RankStates:
+    """`wait` is for a healthy job, whose ranks may still be on their way to the bookmark."""
+
+    def __init__(self, board: Board, slots: Slots) -> None:
+        self._board, self._slots = board, slots
+
+    def send(self, serial: int, *, wait: bool) -> None:
+        """One rank of each host passes on the states of all its ranks, dead ones included."""
+        for rank, slot in self._on_this_host(serial, wait).items():
+            send_parcel(self._board, f"state.{rank}", str(serial), (slot or Slot(serial, False, b"")).encode())
+
+    def gather(self, serial: int, *, wait: bool) -> dict[int, Slot]:
+        board, slots = self._board, self._on_this_host(serial, wait)
+        for _ in polls(self._patience):
+            remote = [rank for rank in range(board.world_size) if rank not in slots]
+            if not remote or board.store is None or board.store.lost:
+                break
+            for rank in remote:
+                if data := receive_parcel(board, f"state.{rank}", str(serial)):
+                    slots[rank] = Slot.decode(data)
+        return {rank: slot for rank, slot in slots.items() if slot and slot.state}
+
+    @property
+    def _patience(self) -> float:
+        return _TIME_FOR_SHARDS if self._slots.sharded else _TIME_FOR_STATES
+
+    def _on_this_host(self, serial: int, wait: bool) -> dict[int, Slot | None]:
+        is_final: Callable[[Slot | None], bool] = self._slots.is_final
+        slots: dict[int, Slot | None] = dict.fromkeys(self._board.node.processes)
+        for _ in polls(self._patience if wait else 0):
+            slots |= {rank: self._slots.read(rank, serial) for rank, slot in slots.items() if not is_final(slot)}
+            if all(map(is_final, slots.values())):
+                break
+        return slots

@@ -1,0 +1,115 @@
+"""Has a resumed run's loggers go on where the bookmark was taken, with no row lost or written twice."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_resilience.checkpoint.run_folder import RunFolder
+from lightning_resilience.patches import Patches
+from lightning_resilience.plugins import internals
+
+
+class Logbook:
+    """Every rank notes the Trainer's rows, since rank 0 may die in a step that the others finish and save."""
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, patches: Patches) -> None:
+        self._trainer, self._folder, self._patches = trainer, folder, patches
+        self._loggers, self._began = list(trainer.loggers), time.time()
+        self._rows = [0] * len(self._loggers)
+        self._continued: set[int] = set()
+        self._count = 0
+        self._latest: list[tuple[dict[str, float], int | None]] = []
+        self._muted = self._from_trainer = self._unsaved = False
+        for index, logger in enumerate(self._loggers):
+            patches.around(logger, "log_metrics", partial(self._on_row, index))
+        patches.around(*internals.trainers_logging(trainer), self._on_trainers_row)
+
+    def open(self, recorded: list[dict[str, Any]], *, restarted: bool, resumes: bool) -> None:
+        """Just before Lightning opens the loggers itself. `recorded` is what the run's record says of them."""
+        entries, unmatched = [], recorded[:]
+        for index, logger in enumerate(self._loggers):
+            kind = type(logger).__name__
+            known = next((entry for entry in unmatched if entry["kind"] == kind), {})
+            if known:
+                unmatched.remove(known)
+                self._rows[index] = known["rows"]
+                if known["id"] is not None:
+                    internals.continue_run(logger, known, restarted=restarted)
+            if self._trainer.is_global_zero:
+                entries.append(self._open_logger(index, known, resumes))
+        if self._trainer.is_global_zero and entries != recorded:
+            with suppress(OSError):
+                self._folder.update(upload=True, loggers=entries)
+
+    def _open_logger(self, index: int, known: dict[str, Any], resumes: bool) -> dict[str, Any]:
+        logger = self._loggers[index]
+        identity = internals.identity_of(logger) or {"id": None}
+        continued = identity.items() <= known.items()
+        internals.open_files(logger, self._patches, continued=continued)
+        if not continued:
+            self._rows[index] = internals.rows_written(logger)
+            return {"kind": type(logger).__name__, **identity, "rows": self._rows[index], "time": time.time()}
+        self._continued.add(index)
+        if resumes:
+            internals.skip_placeholder_metric(logger, self._patches)
+        else:
+            internals.take_back(logger, known["rows"], known["time"], self._began)
+        return known
+
+    def _on_trainers_row(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._from_trainer = True
+        try:
+            original(*args, **kwargs)
+        finally:
+            self._from_trainer = False
+
+    def _on_row(
+        self, index: int, original: Callable[..., None], /, metrics: Mapping[str, float], *args: Any, **kwargs: Any
+    ) -> None:
+        if self._muted:
+            return
+        original(metrics, *args, **kwargs)
+        self._rows[index] += 1
+        self._unsaved = self._unsaved or not self._from_trainer  # the Trainer saves its own at once
+        if self._from_trainer and index == 0:
+            self._count += 1
+            self._latest = [
+                *self._latest[-1:],
+                ({name: value for name, value in metrics.items() if type(value) in (int, float)}, kwargs.get("step")),
+            ]
+
+    def capture(self) -> dict[str, Any]:
+        if self._unsaved:
+            self._unsaved = False
+            for logger in self._loggers:
+                logger.save()
+        return {"rows": self._rows[:], "time": time.time(), "count": self._count, "latest": self._latest}
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For hooks that run a second time."""
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
+
+    def restore(self, own: Mapping[str, Any], savers: Mapping[str, Any]) -> None:
+        """`own` lags behind the state of the rank that saved if this one died before the end of the step."""
+        if len(own["rows"]) != len(self._loggers):
+            return
+        self._rows, self._count = list(own["rows"]), own["count"]
+        if self._trainer.is_global_zero:
+            for index, logger in enumerate(self._loggers):
+                if index in self._continued:
+                    internals.take_back(logger, self._rows[index], own["time"], self._began)
+                self._rows[index] = internals.rows_written(logger)
+        missed = savers["count"] - own["count"]
+        for metrics, step in savers["latest"][-missed:] if missed > 0 else ():
+            for logger in self._loggers:
+                logger.log_metrics(metrics, step=step)
+        self._count = savers["count"]

@@ -1,0 +1,71 @@
+"""Checkpoints at a URL, damaged ones, and ones that only some host has."""
+
+import shutil
+
+import pytest
+
+from tests.harness.job import fault
+
+ON_S3 = "fit(callback={'dirpath': 's3://bucket/runs'} if SETTINGS['use'] != 'stock' else None)"
+
+
+def test_a_run_on_s3_resumes_on_a_new_machine_and_is_cleaned_up(job, unbroken, s3):
+    refusals = ["500 Internal Server Error"] * 2
+    s3.door = lambda request: request["PATH_INFO"].endswith(".ckpt") and refusals and refusals.pop()
+    run = job(ON_S3, use="callback", faults=[fault("kill", 0, 8)], env={"AWS_MAX_ATTEMPTS": "1"}).run()
+    (key,) = s3.keys(".ckpt")
+    assert not refusals and "step-00000008" in key
+    s3.client.put_object(Bucket="bucket", Key=(mine := key.replace("step-", "mine-")), Body=b"x")
+    shutil.rmtree(run.folder / "cache")
+    assert (run.run().results(), run.batches_redone) == (unbroken(run), 0)
+    assert f"from s3://bucket/{key} (to start afresh" in run.said
+    assert (s3.keys(".ckpt"), len(s3.keys(".json"))) == ([mine], 2)
+
+
+def test_with_s3_down_a_restart_uses_the_local_copy_and_the_agent_uploads_at_the_end(job, s3):
+    refused = []
+
+    def door(request):
+        is_first = request["REQUEST_METHOD"] == "PUT" and "step-00000003" in request["PATH_INFO"]
+        return (refused.append(request), "403 Forbidden")[1] if is_first else None
+
+    s3.door = door
+    script = ON_S3.replace("fit(", "fit(callbacks=[At('on_train_batch_start', lambda _: gate(), step=4)], ")
+    run = job(script, faults=[fault("kill", 1, 3), fault("preempt", 1, 8)]).start()
+    run.wait_for_output("uploading to s3://bucket/runs/").open_gate()
+    assert (run.wait().status, run.batches_redone, bool(refused)) == (143, 0, True)
+    assert len(s3.keys(".ckpt")) == 1 and len([key for key in s3.keys(".json") if "incidents" in key]) == 2
+
+
+@pytest.mark.parametrize("url", ["s3://no-such-bucket/runs", "nonsense://runs"])
+def test_a_url_that_cannot_be_written_is_refused_before_training(job, s3, url):
+    run = job(f"fit(callback={{'dirpath': {url!r}}})").run()
+    assert (run.status, run.attempts) == (1, 0)
+    assert f"OSError: Recovery checkpoints can't be written to {url}: " in run.output
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_newest_checkpoint_is_skipped_by_all_ranks(job, unbroken, damage):
+    script = "fit(lambda: Toy(width=500), callback={'every_n_train_steps': 4})"
+    run = job(script, use="callback", faults=[fault("kill", 1, 9)]).run()
+    newest = run.checkpoints[-1]
+    data = bytearray(newest.read_bytes())
+    data[-20_000] ^= 1
+    newest.write_bytes(data[: len(data) // 2] if damage == "cut" else data)
+    assert (run.run().results(), run.batches_redone) == (unbroken(run), 1)
+    assert run.said.count(f"skipping {newest}") == 1 and "resuming at step 8" in run.said
+
+
+def test_two_live_jobs_never_share_a_folder_even_without_file_locks(job):
+    script = """
+        import errno, fcntl
+        def no_locks(*_):
+            raise OSError(errno.ENOLCK, "no locks")
+        fcntl.lockf = no_locks
+        fit(callback={"dirpath": FOLDER.parent / "shared"}, callbacks=[At("on_train_batch_start", lambda _: gate())])
+    """
+    jobs = [job(script, use="callback", ranks=1).start().wait_for("gate") for _ in range(2)]
+    assert len(list(jobs[0].folder.parent.glob("shared/*"))) == 2
+    for run in jobs:
+        run.open_gate()
+    assert [run.process.wait(60) for run in jobs] == [0, 0]
