@@ -3,13 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-long test-hosts test-slurm lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n 3 -m "not long"
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -q -n 3 -m long
+
+# These two need root, for network namespaces. They install nothing, and say what is missing.
+test-hosts: $(INSTALLED)
+	$(BIN)/pytest -q tests/hosts
+
+test-slurm: $(INSTALLED)
+	$(BIN)/pytest -q tests/slurm
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -21,6 +31,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/download.py
 	$(BIN)/python benchmarks/buffers.py
 	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/scale.py
 
 # torch goes first and pinned, so that no other package picks its version. litData is tested without
 # its torchvision, whose build may not fit that torch.

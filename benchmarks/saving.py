@@ -56,7 +56,7 @@ class Measure(pl.Callback):
         files.remove_local()
         before = psutil.Process().memory_info().rss
         seconds["pause"] = timed(lambda: precautions._save(session._bookmarks.last))
-        precautions.finish(600)
+        precautions.finish(with_upload=True)
         self.rounds.append(seconds | {"growth": psutil.Process().memory_info().rss - before})
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         rank_zero_first,
         run_on_rank_zero,
     )
+    from lightning_resilience.plugins.sharded_strategies import ResilientFSDP, ResilientModelParallel
     from lightning_resilience.plugins.strategy import ResilientDDP
     from lightning_resilience.sync.buffer_policy import BufferSync
     from lightning_resilience.watch.phases import phase
@@ -28,6 +29,8 @@ __all__ = [
     "FetchError",
     "ResilienceCallback",
     "ResilientDDP",
+    "ResilientFSDP",
+    "ResilientModelParallel",
     "Timeouts",
     "barrier",
     "fetch",
@@ -45,6 +48,8 @@ _HOMES = {
     "FetchError": "artifacts.errors",
     "ResilienceCallback": "plugins.callback",
     "ResilientDDP": "plugins.strategy",
+    "ResilientFSDP": "plugins.sharded_strategies",
+    "ResilientModelParallel": "plugins.sharded_strategies",
     "Timeouts": "watch.timeouts",
     "barrier": "plugins.functions",
     "fetch": "artifacts.fetch",

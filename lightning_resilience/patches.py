@@ -7,6 +7,12 @@ from typing import Any
 _ABSENT = object()
 
 
+class _Wrapper(partial):  # type: ignore[type-arg]
+    def __reduce__(self) -> Any:
+        """A copy or a pickle of the patched object gets the original method, and none of our threads and locks."""
+        return partial, (self.args[-1],)
+
+
 class Patches:
     """Remembers what it replaced, so that `undo` leaves no trace."""
 
@@ -16,7 +22,7 @@ class Patches:
     def around(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of `target.name` to `wrapper`, which gets the original as its first argument."""
         own = vars(target).get(name, _ABSENT)
-        setattr(target, name, partial(wrapper, getattr(target, name)))
+        setattr(target, name, _Wrapper(wrapper, getattr(target, name)))
         self.on_undo(partial(delattr, target, name) if own is _ABSENT else partial(setattr, target, name, own))
 
     def before(self, target: object, name: str, action: Callable[[], object]) -> None:

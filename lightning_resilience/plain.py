@@ -5,13 +5,14 @@ import io
 import pickle
 import zlib
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 #: A tensor as (dtype, shape, contents).
-Packed = tuple[str, tuple[int, ...], bytes]
+Packed = tuple[str, tuple[int, ...], bytes | bytearray]
 
 SMALL_TENSOR_BYTES = 64 * 1024
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
@@ -55,7 +56,46 @@ def fingerprints(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, int]:
     return {name: zlib.crc32(blocks.cpu().numpy().tobytes()) for name, blocks in sums.items()}
 
 
+class Staging:
+    """Inside it, `pack` only notes a GPU's tensors. They come to the host in one copy that nothing waits for."""
+
+    def __init__(self) -> None:
+        self._parts: list[torch.Tensor] = []
+        self._targets: list[bytearray] = []
+        self._on_host: torch.Tensor | None = None
+
+    def __enter__(self) -> "Staging":
+        self._token = _staging.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _staging.reset(self._token)
+        if self._parts:
+            whole = torch.cat([part.to(self._parts[0].device) for part in self._parts])
+            self._on_host = torch.empty_like(whole, device="cpu", pin_memory=whole.is_cuda)
+            self._on_host.copy_(whole, non_blocking=True)
+
+    def takes(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cuda
+
+    def add(self, tensor: torch.Tensor) -> bytearray:
+        self._parts.append(reinterpret(tensor, torch.uint8))
+        self._targets.append(bytearray(tensor.nbytes))
+        return self._targets[-1]
+
+    def finish(self) -> None:
+        """Fill the packed tensors in, once the device has made the copy."""
+        if self._on_host is not None:
+            for target, part in zip(self._targets, self._on_host.split(list(map(len, self._targets))), strict=True):
+                target[:] = part.numpy().data
+
+
+_staging: ContextVar[Staging | None] = ContextVar("staging", default=None)
+
+
 def pack(tensor: torch.Tensor) -> Packed:
+    if (staging := _staging.get()) and staging.takes(tensor):
+        return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), staging.add(tensor)
     try:
         contents = tensor.numpy()
     except (TypeError, RuntimeError):  # on a GPU, with a gradient, or of a type that NumPy lacks
@@ -100,7 +140,7 @@ def unpack_tree(node: Any) -> Any:
 
 
 def dumps(plain: object) -> bytes:
-    return pickle.dumps(plain, protocol=4)
+    return pickle.dumps(plain, protocol=5)  # the first with a bytearray that names no class
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -127,7 +167,7 @@ def copy_to_host(state: Any, spare: dict[object, list[torch.Tensor]] | None = No
 
     def copy_leaf(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
-            return leaf
+            return leaf if spare is None else _deep_copy(leaf)  # with `spare`, training goes on before it is written
         key = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()) if is_ordinary(leaf) else id(leaf)
         if key not in copies:
             if not is_ordinary(leaf) or leaf.nbytes <= SMALL_TENSOR_BYTES:
@@ -140,6 +180,13 @@ def copy_to_host(state: Any, spare: dict[object, list[torch.Tensor]] | None = No
         return copies[key]
 
     return _rebuild(state, copy_leaf)
+
+
+def _deep_copy(leaf: Any) -> Any:
+    try:
+        return copy.deepcopy(leaf)
+    except Exception:  # such as a tensor with a graph inside it, which can still be saved
+        return leaf
 
 
 def host_tensors(copied: Any) -> dict[object, list[torch.Tensor]]:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
+from lightning_resilience.checkpoint.device_queue import DeviceQueue, Event
+
 #: `before_batch` follows a validation or an epoch's end; `finished` follows the last one.
 Moment = Literal["after_batch", "before_batch", "finished"]
 _MOMENTS: tuple[Moment, ...] = ("after_batch", "before_batch", "finished")
@@ -25,16 +27,29 @@ class Bookmark(NamedTuple):
     local: bytes
 
 
+class Overtaken(Exception):
+    """Training has moved on from the bookmark that was to be saved."""
+
+
 class Holding(NamedTuple):
     bookmark: Bookmark
     #: The whole checkpoint, or None if the live weights are the bookmark's.
     copy: dict[str, Any] | None = None
+    #: For weights whose next update is queued on the device: fires just before it runs.
+    next_update: Event | None = None
+
+    def check_intact(self) -> None:
+        """After reading the weights. No lock on the host can hold back an update that is queued."""
+        if self.next_update is not None and self.next_update.query():
+            raise Overtaken
 
 
 class Bookmarks:
     """The lock between the training thread, which changes the weights, and a thread that saves them."""
 
-    def __init__(self) -> None:
+    def __init__(self, queue: DeviceQueue | None = None) -> None:
+        self._queue = queue or DeviceQueue()
+        self._next_update: Event | None = None
         self.last: Bookmark | None = None
         self._changed = threading.Condition()
         self._live = False
@@ -57,12 +72,14 @@ class Bookmarks:
         with self._changed:
             while self._readers or (self._limit is not None and self.reached >= self._limit):
                 self._changed.wait()
+            self._next_update = self._queue.mark() if self._live and towards is not None else None
             self._live = False
             self._begun = self._begun if towards is None else towards
 
     def arrive(self, bookmark: Bookmark) -> None:
         with self._changed:
             self.last, self._live, self._begun = bookmark, True, bookmark.serial
+            self._next_update = None
 
     @property
     def copied(self) -> int:
@@ -93,7 +110,12 @@ class Bookmarks:
 
     def holdings(self) -> list[Holding]:
         with self._changed:
-            return ([self._copy] if self._copy else []) + ([Holding(self.last)] if self.last and self._live else [])
+            held = [self._copy] if self._copy else []
+            if self.last is None or self._queue.is_broken():
+                return held
+            if self._live or (self._next_update is not None and not self._next_update.query()):
+                held.append(Holding(self.last, None, self._next_update))
+            return held
 
     @contextmanager
     def reading(self, serial: int) -> Iterator[Holding | None]:

@@ -1,6 +1,6 @@
 """Finds the tensors that change outside the optimizer's update, so that a bookmark can copy just those."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,7 +18,9 @@ def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> set[str]:
 class Changes:
     """A probe compares contents between a bookmark and the next update. It reads every weight, so it is rare."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, weights: Callable[[], Iterable[tuple[str, Tensor]]] | None = None) -> None:
+        """`weights` gives this rank's shards, if the model is sharded."""
+        self._named_weights = weights or model.named_parameters
         #: Buffers too large to copy each step on suspicion, and the ones among them that were seen to change.
         self.changing_buffers: set[str] = set()
         #: Weights that hooks or `forward` were seen to change, such as an EMA teacher's.
@@ -40,7 +42,7 @@ class Changes:
         """Begin a probe if one is due: at the first steps, and then at doubling intervals."""
         if self._updates & (self._updates - 1):
             return False
-        self._weights = {name: weight for name, weight in self._model.named_parameters() if is_ordinary(weight)}
+        self._weights = {name: weight for name, weight in self._named_weights() if is_ordinary(weight)}
         self._probe = fingerprints(self._weights.items())
         self._look_at_buffers()
         return True

@@ -1,12 +1,14 @@
 """A run's checkpoints: written locally, then made durable, uploaded and thinned out."""
 
 import os
+import secrets
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from lightning_resilience.checkpoint import archive
+from lightning_resilience.checkpoint import archive, folder_archive
 from lightning_resilience.checkpoint.archive import Checkpoint
 from lightning_resilience.checkpoint.storage import Storage, retried
 from lightning_resilience.console import say
@@ -18,20 +20,32 @@ _DAMAGED_SUFFIX = ".damaged"
 
 class CheckpointFiles:
     def __init__(self, folder: Path, remote: Storage | None) -> None:
-        self._folder, self._remote = folder, remote
+        self.folder, self._remote = folder, remote
+        self._retired = False
 
     def path_of(self, checkpoint: Checkpoint) -> Path:
-        return self._folder / checkpoint.name
+        return self.folder / checkpoint.name
 
     def shown(self, checkpoint: Checkpoint) -> str:
         return redact(f"{self._remote.url}/{checkpoint.name}") if self._remote else str(self.path_of(checkpoint))
 
     def local(self) -> list[Checkpoint]:
         """Oldest first."""
-        return archive.checkpoints_among(path.name for path in self._folder.glob("*.ckpt"))
+        return archive.checkpoints_among(path.name for path in self.folder.glob("*.ckpt"))
 
     def _uploaded(self) -> list[Checkpoint]:
-        return archive.checkpoints_among(self._remote.names()) if self._remote else []
+        return (
+            [found for found in archive.checkpoints_among(self._remote.names()) if self._is_uploaded(found)]
+            if self._remote
+            else []
+        )
+
+    def _is_uploaded(self, checkpoint: Checkpoint) -> bool:
+        """A folder is uploaded file by file, with its checksums last."""
+        assert self._remote is not None
+        return not self._remote.is_folder(checkpoint.name) or folder_archive.CHECKSUMS in self._remote.names(
+            checkpoint.name
+        )
 
     def newest(self) -> Checkpoint | None:
         """Of those on this host, which include the one that the attempt began from."""
@@ -41,19 +55,21 @@ class CheckpointFiles:
         newest = self.newest()
         return None if newest is None else newest.step
 
-    def newest_whole(self, *, needs_remote: bool) -> Checkpoint | None:
+    def newest_whole(
+        self, *, needs_remote: bool, is_own_share: Callable[[int], bool] = lambda _: True
+    ) -> Checkpoint | None:
         """Checked, and on this host. Damaged ones are set aside, unless that would leave none."""
         try:
             uploaded = self._uploaded()
         except OSError as error:
-            if needs_remote or not self.local():
+            if needs_remote:
                 raise
             say(f"going by this host's checkpoints, since the storage does not answer: {error}")
             uploaded = []
         damaged: dict[Checkpoint, str] = {}
         for checkpoint in sorted({*self.local(), *uploaded}, reverse=True):
             with suppress(FileNotFoundError):  # another host has set it aside
-                if (damage := self._fetch_and_check(checkpoint, checkpoint in uploaded)) is None:
+                if (damage := self._fetch_and_check(checkpoint, checkpoint in uploaded, is_own_share)) is None:
                     self._set_aside(damaged)
                     return checkpoint
                 damaged[checkpoint] = damage
@@ -65,13 +81,20 @@ class CheckpointFiles:
             )
         return None
 
-    def _fetch_and_check(self, checkpoint: Checkpoint, is_uploaded: bool) -> str | None:
-        path = self.path_of(checkpoint)
-        if self._remote and is_uploaded:
-            if path.exists() and archive.damage_in(path) is None:
+    def _fetch_and_check(
+        self, checkpoint: Checkpoint, is_uploaded: bool, is_own_share: Callable[[int], bool]
+    ) -> str | None:
+        path, remote = self.path_of(checkpoint), self._remote
+
+        def check() -> str | None:
+            return folder_archive.damage_in(path, is_own_share) if path.is_dir() else archive.damage_in(path)
+
+        if remote and is_uploaded:
+            if path.exists() and check() is None:
                 return None
-            self._remote.download(checkpoint.name, path)
-        return retried(lambda: archive.damage_in(path))
+            for name in remote.names(checkpoint.name) if remote.is_folder(checkpoint.name) else [""]:
+                remote.download(f"{checkpoint.name}/{name}", path / name)
+        return retried(check)
 
     def _set_aside(self, damaged: dict[Checkpoint, str]) -> None:
         """Or it would count as the newest, and keep that step from being saved again."""
@@ -86,7 +109,7 @@ class CheckpointFiles:
         """Does not wait for the disk: `secure` does, before any older checkpoint goes."""
 
         def attempt() -> None:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
             with write_whole(self.path_of(checkpoint), durable=False) as file:
                 write(file)
 
@@ -96,7 +119,7 @@ class CheckpointFiles:
         local = self.local()
         if not local:
             return
-        for path in (self.path_of(local[-1]), self._folder):
+        for path in (*self.path_of(local[-1]).glob("*"), self.path_of(local[-1]), self.folder):
             with suppress(FileNotFoundError):  # another save has overtaken this one
                 descriptor = os.open(path, os.O_RDONLY)
                 try:
@@ -104,25 +127,38 @@ class CheckpointFiles:
                 finally:
                     os.close(descriptor)
         for checkpoint in archive.expendable(local):
-            self.path_of(checkpoint).unlink(missing_ok=True)
+            _remove(self.path_of(checkpoint))
         if self._remote:
             uploaded = self._uploaded()
             for checkpoint in {local[-1], max((found for found in local if found.finite), default=local[-1])}:
                 if checkpoint not in uploaded:
-                    self._remote.upload(self.path_of(checkpoint), checkpoint.name)
-            for checkpoint in archive.expendable(self._uploaded()):
+                    path = self.path_of(checkpoint)
+                    for file in sorted(path.glob("*"), key=lambda file: file.name == folder_archive.CHECKSUMS) or [
+                        path
+                    ]:
+                        self._remote.upload(file, file.relative_to(self.folder).as_posix())
+            for checkpoint in self._uploaded() if self._retired else archive.expendable(self._uploaded()):
                 self._remote.remove(checkpoint.name)
 
     def remove_partial(self) -> None:
         """What saves that were killed have left."""
-        for partial in self._folder.glob(f".step-*{PARTIAL_SUFFIX}"):
-            partial.unlink(missing_ok=True)
+        for partial in self.folder.glob(f".step-*{PARTIAL_SUFFIX}"):
+            _remove(partial)
 
     def remove_local(self) -> None:
         for checkpoint in self.local():
-            self.path_of(checkpoint).unlink(missing_ok=True)
+            _remove(self.path_of(checkpoint))
 
     def remove_uploaded(self) -> None:
+        self._retired = True  # for an upload that is still under way
         for checkpoint in self._uploaded():
             assert self._remote is not None
             self._remote.remove(checkpoint.name)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        if path.is_dir():  # renamed first, so that a kill leaves no half of a checkpoint
+            shutil.rmtree(path.rename(path.with_name(f".step-{secrets.token_hex(4)}{PARTIAL_SUFFIX}")))
+        else:
+            path.unlink()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_resilience import plain
 from lightning_resilience.checkpoint import rng
@@ -26,9 +26,11 @@ def _with_epoch(loaders: Sequence[object]) -> list[Any]:
     return [sampler for sampler in _samplers(loaders) if type(getattr(sampler, "epoch", None)) is int]
 
 
-def shares_one_order(loaders: Sequence[object]) -> bool:
-    """Whether the ranks take turns through one order, so that a place in it means the same for any number of them."""
-    return len(loaders) == 1 and any(type(sampler) is DistributedSampler for sampler in _samplers(loaders))
+def samples_per_batch(loaders: Sequence[object]) -> int | None:
+    """Of all ranks, if they take turns through one order, so that a place in it holds for any number of them."""
+    sampler = next((found for found in _samplers(loaders) if type(found) is DistributedSampler), None)
+    batches = getattr(loaders[0], "batch_sampler", None) if len(loaders) == 1 else None
+    return batches.batch_size * sampler.num_replicas if sampler and type(batches) is BatchSampler else None
 
 
 def generators_of(loaders: Sequence[object]) -> list[torch.Generator]:

@@ -14,6 +14,7 @@ from lightning_resilience.watch.parcels import receive_parcel, send_parcel
 
 T = TypeVar("T")
 _BLOCK_BYTES = 2**26
+_MOST_TURNS = 5
 
 
 class UnloadableError(RuntimeError):
@@ -29,13 +30,18 @@ class Handout:
     def agree(self, *, restarted: bool, trust_other_hosts: bool) -> Checkpoint | None:
         """Return once the checkpoint is on this host. Every rank raises if there are only damaged ones."""
         board, leader = self._board, min(self._board.node.processes)
-        found: dict[str, object] = {}
-        if board.rank == leader:
-            found = self._look(restarted) if board.rank == 0 or trust_other_hosts else {"has": None}
-        board.put(f"checkpoint.{board.rank}", json.dumps(found).encode())
-        if board.rank == 0:
-            board.put("checkpoint", json.dumps(self._decide()).encode())
-        decision = json.loads(self._await(partial(board.get, "checkpoint")))
+        for turn in range(_MOST_TURNS):
+            if board.rank == leader:
+                found = self._look(restarted) if board.rank == 0 or trust_other_hosts else {"has": None}
+                board.put(f"checkpoint-{turn}.{board.rank}", json.dumps(found).encode())
+            if board.rank == 0:
+                board.put(f"checkpoint-{turn}", json.dumps(self._decide(turn)).encode())
+            decision = json.loads(self._await(partial(board.get, f"checkpoint-{turn}")))
+            # Hosts share the checking of a folder, so one that another has set aside takes a second look.
+            if not (decision.get("is_folder") and decision["lacking"]):
+                break
+        else:
+            raise UnloadableError(f"A sharded checkpoint needs a folder that all hosts share: {self._files.folder}")
         if "error" in decision:
             raise UnloadableError(decision["error"])
         if decision["has"] is None:
@@ -51,25 +57,36 @@ class Handout:
         return checkpoint
 
     def _look(self, restarted: bool) -> dict[str, object]:
+        leaders, files = self._board.leaders, self._files
         try:
-            return {"has": self._files.newest_whole(needs_remote=not restarted)}
+            newest = files.newest_whole(
+                needs_remote=not restarted, is_own_share=lambda n: leaders[n % len(leaders)] == self._board.rank
+            )
         except (OSError, ValueError) as error:
             return {"has": None, "error": str(error)}
+        return {"has": newest, "is_folder": newest is not None and not files.path_of(newest).is_file()}
 
-    def _decide(self) -> dict[str, object]:
-        ranks, answers = range(self._board.world_size), {}
+    def _decide(self, turn: int) -> dict[str, object]:
+        ranks = self._board.leaders
+        answers: dict[int, bytes] = {}
 
         def gather() -> bool | None:
-            answers.update(self._board.collect("checkpoint", [rank for rank in ranks if rank not in answers]))
+            answers.update(self._board.collect(f"checkpoint-{turn}", [rank for rank in ranks if rank not in answers]))
             return len(answers) == len(ranks) or None
 
         self._await(gather)
-        hosts = {rank: found for rank in ranks if (found := json.loads(answers[rank]))}
+        hosts = {rank: json.loads(answers[rank]) for rank in ranks}
         newest = max((found["has"] for found in hosts.values() if found["has"]), default=None)
         if newest is None:
             return next((found for found in hosts.values() if "error" in found), {"has": None})
         holder = next(rank for rank, found in hosts.items() if found["has"] == newest)
-        return {"has": newest, "holder": holder, "lacking": [r for r, found in hosts.items() if found["has"] != newest]}
+        if hosts[holder]["is_folder"] and (failed := next((f for f in hosts.values() if "error" in f), None)):
+            return dict(failed)
+        return {
+            **hosts[holder],
+            "holder": holder,
+            "lacking": [r for r, found in hosts.items() if found["has"] != newest],
+        }
 
     def _send(self, checkpoint: Checkpoint, receivers: list[int]) -> None:
         def all_have(label: bytes) -> bool | None:

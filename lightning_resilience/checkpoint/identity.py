@@ -64,9 +64,18 @@ def without_free_options(command: Sequence[str]) -> list[str]:
 
 
 def identify(
-    command: Sequence[str], kind: str, site: CallSite, model: nn.Module, settings: object, run_name: str | None
+    command: Sequence[str],
+    kind: str,
+    site: CallSite,
+    model: nn.Module,
+    settings: object,
+    run_name: str | None,
+    start: str | None = None,
 ) -> Identity:
-    """Call it once for each Trainer call: calls that are alike in everything are told apart by their order."""
+    """Call it once for each Trainer call: calls that are alike in everything are told apart by their order.
+
+    `start` is the `ckpt_path`. A restart overlooks it, since a script may pass a `last.ckpt` only once that exists.
+    """
     shapes = {name: None if is_lazy(weight) else list(weight.shape) for name, weight in model.named_parameters()}
     facts = run_name or [
         without_free_options(command),
@@ -75,10 +84,10 @@ def identify(
         settings,
         os.environ.get("SLURM_ARRAY_TASK_ID"),
     ]
-    which = [kind, site.loop_values, _count([kind, site.loop_values, facts])]
+    which = [kind, site.loop_values, _count([kind, site.loop_values, facts, run_name or start])]
     if run_name is None:
         script = re.sub(r"[^A-Za-z0-9_.]+", "_", Path(command[0]).name.removesuffix(".py"))[:64]
-        name = f"{script}-{digest([facts, which])}"
+        name = f"{script}-{digest([facts, start, which])}"
     else:
         name = run_name if which == ["fit", [], 1] else f"{run_name}.{digest(which)}"
     steady = [kind, site, _VOLATILE.sub("*", json.dumps(_stable(facts), sort_keys=True))]

@@ -19,7 +19,7 @@ def capture(loaders: Sequence[Any]) -> list[Any] | None:
     try:
         states = [loader.state_dict() for loader in loaders]
         return None if any(map(_only_counts, loaders, states)) else list(map(plain.pack_tree, states))
-    except TypeError:
+    except Exception:  # also from a `state_dict` that stock Lightning might never have called
         return None
 
 

@@ -1,6 +1,6 @@
 """The state of a `ZeroRedundancyOptimizer`, of which each rank has a part."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -17,16 +17,21 @@ def own_state(optimizer: Any) -> Any:
     return optimizer.optim.state if is_sharded(optimizer) else optimizer.state
 
 
-def shared_state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """The optimizer's `state_dict`, less what only some ranks have."""
-    return Optimizer.state_dict(optimizer) | {"state": {}} if is_sharded(optimizer) else optimizer.state_dict()
+def shared_state_dict(optimizer: Optimizer, state: Any) -> dict[str, Any]:
+    """The optimizer's `state_dict` with that `state`, less what only some ranks have."""
+    if is_sharded(optimizer):
+        return Optimizer.state_dict(optimizer) | {"state": {}}
+    if state is optimizer.state:
+        return optimizer.state_dict()
+    weights = enumerate(weight for group in optimizer.param_groups for weight in group["params"])
+    return optimizer.state_dict() | {"state": {index: state[weight] for index, weight in weights if weight in state}}
 
 
-def capture(optimizers: Sequence[Optimizer]) -> bytes:
+def capture(optimizers: Sequence[Optimizer], state_of: Callable[[Optimizer], Any]) -> bytes:
     shards = {}
     for position, optimizer in enumerate(optimizers):
         if is_sharded(optimizer):
-            weights, state = (w for group in optimizer.param_groups for w in group["params"]), own_state(optimizer)
+            weights, state = (w for group in optimizer.param_groups for w in group["params"]), state_of(optimizer)
             shards[position] = {index: state[weight] for index, weight in enumerate(weights) if weight in state}
     return plain.dumps(plain.pack_tree(shards))
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 _MOST_SAVERS = 3
 
@@ -12,8 +12,26 @@ class Offer(NamedTuple):
     reached: int
     #: The serial and the step of each bookmark whose weights it holds.
     holdings: Sequence[Sequence[int]]
-    #: With a sharded optimizer: each rank of its host, and a bookmark at which that rank's shard is kept.
+    #: With sharded state: each shard that its host has, and a bookmark at which it does.
     shards: Sequence[Sequence[int]] | None = None
+
+
+class Saver(Protocol):
+    """Turns what the ranks hold at one bookmark into a checkpoint, with no collective.
+
+    `wait` is for a healthy job, whose ranks may still be on their way to that bookmark.
+    """
+
+    #: How many different shards a checkpoint needs.
+    parts: int
+
+    def offer(self) -> Offer: ...
+
+    def send(self, serial: int, *, wait: bool) -> None:
+        """On one rank of each host but the writer's."""
+
+    def write(self, serial: int, *, wait: bool, exact_only: bool) -> bool:
+        """False if `exact_only` and some rank's own state is missing."""
 
 
 class Plan(NamedTuple):
@@ -23,7 +41,7 @@ class Plan(NamedTuple):
     savers: list[int]
 
 
-def choose(offers: Mapping[int, Offer], oldest_left: int | None, world_size: int = 1) -> Plan | None:
+def choose(offers: Mapping[int, Offer], oldest_left: int | None, parts: int = 1) -> Plan | None:
     """`oldest_left` is the oldest last bookmark among the ranks that are in no state to make an offer."""
     reached_by_all = min([offer.reached for offer in offers.values()] + ([] if oldest_left is None else [oldest_left]))
     holders: dict[tuple[int, int], list[int]] = {}
@@ -31,7 +49,7 @@ def choose(offers: Mapping[int, Offer], oldest_left: int | None, world_size: int
     shard_counts = Counter(serial for _, serial in kept)
     for rank, offer in sorted(offers.items()):
         for serial, step in offer.holdings:
-            if offer.shards is None or shard_counts[serial] == world_size:
+            if offer.shards is None or shard_counts[serial] == parts:
                 holders.setdefault((serial, step), []).append(rank)
 
     def merit(bookmark: tuple[int, int]) -> tuple[int, bool, int]:

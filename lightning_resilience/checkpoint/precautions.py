@@ -5,17 +5,15 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, serial_of
-from lightning_resilience.checkpoint.rank_states import RankStates
+from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Overtaken, serial_of
+from lightning_resilience.checkpoint.plan import Saver
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.checkpoint.schedule import Schedule
-from lightning_resilience.checkpoint.writer import Writer
 from lightning_resilience.console import say
-from lightning_resilience.watch.board import Board
 from lightning_resilience.watch.memory import tightest_memory
 from lightning_resilience.watch.watchdog import TICK, Watchdog
 
@@ -31,14 +29,6 @@ class Keeper(Protocol):
     def saving(self) -> AbstractContextManager[None]: ...
 
 
-class Tools(NamedTuple):
-    board: Board
-    bookmarks: Bookmarks
-    states: RankStates
-    writer: Writer
-    folder: RunFolder
-
-
 class Precautions:
     """Rank 0 decides and writes. It names a bookmark ahead, so that the others keep their states without a collective.
 
@@ -46,9 +36,16 @@ class Precautions:
     """
 
     def __init__(
-        self, tools: Tools, watchdog: Watchdog, keeper: Keeper, schedule: Schedule, every_n_steps: int | None
+        self,
+        watchdog: Watchdog,
+        bookmarks: Bookmarks,
+        saver: Saver,
+        folder: RunFolder,
+        keeper: Keeper,
+        schedule: Schedule,
+        every_n_steps: int | None,
     ) -> None:
-        self._board, self._bookmarks, self._states, self._writer, self._folder = tools
+        self._board, self._bookmarks, self._saver, self._folder = watchdog.board, bookmarks, saver, folder
         self._keeper, self._schedule, self._every_n_steps = keeper, schedule, every_n_steps
         self._heard = watchdog.heard
         self._last: Bookmark | None = None
@@ -56,8 +53,10 @@ class Precautions:
         self._clock = self._looked = time.monotonic()
         self._step_seconds, self._lead_seconds = 0.0, 3 * TICK
         self._memory_level, self._memory_news = 0, b""
-        self._problem = ""
+        self._problem, self._writes_next = "", False
         self._thread: threading.Thread | None = None
+        self._written = threading.Event()
+        self._written.set()
         if self._board.store:
             watchdog.listen("save-at")
             if self._board.rank == 0:
@@ -73,13 +72,16 @@ class Precautions:
         self._look_at_memory(now)
         every = self._every_n_steps
         by_count = every and bookmark.step % every == 0 and (earlier is None or earlier.step != bookmark.step)
-        if self._board.rank == 0 and self._announced <= self._served and not by_count and self._wants_to_save(now):
-            self._announce(batches_done)
+        if self._board.rank == 0 and self._announced <= self._served and not by_count:
+            self._writes_next = self._wants_to_save(now)
+            if self._writes_next or self._schedule.wants_snapshot(now):
+                self._announce(batches_done)
         target = self._announced if self._board.rank == 0 else int(self._message("save-at") or -1)
         if by_count or self._served < target <= bookmark.serial:
             self._served = bookmark.serial
             self._keeper.keep_own_state(bookmark)
-            if self._board.rank == 0:
+            self._schedule.note_snapshot(now, time.monotonic() - now)
+            if self._board.rank == 0 and (by_count or self._writes_next):
                 self._save(bookmark)
 
     def before_risk(self) -> None:
@@ -92,9 +94,10 @@ class Precautions:
         if self._board.rank == 0 and not self._is_busy and self._schedule.is_worth_saving(time.monotonic()):
             self._save(held.bookmark)
 
-    def finish(self, seconds: float) -> None:
-        if self._thread:
-            self._thread.join(seconds)
+    def finish(self, *, with_upload: bool) -> None:
+        self._written.wait()
+        if self._thread and with_upload:
+            self._thread.join()
 
     @property
     def _is_busy(self) -> bool:
@@ -131,29 +134,34 @@ class Precautions:
 
     def _save(self, bookmark: Bookmark) -> None:
         with self._keeper.saving():
-            self.finish(threading.TIMEOUT_MAX)  # only the user's cadence gets here while a save is under way
+            self.finish(with_upload=True)  # only the user's cadence gets here while a save is under way
             began = self._schedule.last_save = time.monotonic()
             self._saved = bookmark.serial
             if self._keeper.keep_copy(bookmark):
-                self._in_background(partial(self._write_and_secure, bookmark, began, time.monotonic() - began))
+                pinned = ExitStack()  # at once, or the next copy might take this one's place before the thread runs
+                self._written.clear()
+                pinned.callback(self._written.set)
+                pinned.enter_context(self._bookmarks.reading(self._bookmarks.copied))
+                self._in_background(partial(self._write_and_secure, bookmark, began, time.monotonic() - began, pinned))
             elif self._write(bookmark, began, None):  # from the live weights, with no copy
                 self._in_background(partial(self._secure, began))
 
-    def _write_and_secure(self, bookmark: Bookmark, began: float, paused: float) -> None:
-        if self._write(bookmark, began, paused):
+    def _write_and_secure(self, bookmark: Bookmark, began: float, paused: float, pinned: ExitStack) -> None:
+        with pinned:
+            written = self._write(bookmark, began, paused)
+        if written:
             self._secure(began)
 
     def _write(self, bookmark: Bookmark, began: float, paused: float | None) -> bool:
         cpu = time.thread_time()
         try:
-            with self._bookmarks.reading(bookmark.serial) as holding:
-                if holding is None:
-                    return False
-                if self._board.store:
-                    self._board.put("states-wanted", str(bookmark.serial).encode())
-                if not self._writer.write(holding, self._states.gather(bookmark.serial, wait=True), exact_only=True):
-                    self._lead_seconds = min(2 * self._lead_seconds, 10.0)
-                    return False
+            if self._board.store:
+                self._board.put("states-wanted", str(bookmark.serial).encode())
+            if not self._saver.write(bookmark.serial, wait=True, exact_only=True):
+                self._lead_seconds = min(2 * self._lead_seconds, 10.0)
+                return False
+        except Overtaken:
+            return False
         except Exception as error:
             if self._problem != (problem := type(error).__name__):
                 say(f"saving step {bookmark.step} as a precaution failed ({problem}: {error}). Training goes on.")
@@ -161,7 +169,9 @@ class Precautions:
             return False
         self._problem = ""
         # The writing thread competes with training for the CPU and the GIL, so its time counts in full.
-        self._schedule.cost = time.monotonic() - began if paused is None else paused + time.thread_time() - cpu
+        self._schedule.cost = self._schedule.snapshot_cost + (
+            time.monotonic() - began if paused is None else paused + time.thread_time() - cpu
+        )
         return True
 
     def _secure(self, began: float) -> None:
@@ -171,7 +181,7 @@ class Precautions:
     def _send_states(self, serial: bytes) -> None:
         def send() -> None:
             with suppress(OSError):  # the call may end, and its scratch folder go, meanwhile
-                self._states.send(int(serial), wait=True)
+                self._saver.send(int(serial), wait=True)
 
         threading.Thread(target=send, name="resilience-states", daemon=True).start()
 

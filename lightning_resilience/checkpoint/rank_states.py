@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+from lightning_resilience import plain
 from lightning_resilience.checkpoint.slots import Slot, Slots
+from lightning_resilience.console import name_ranks
 from lightning_resilience.watch.board import Board, polls
 from lightning_resilience.watch.parcels import receive_parcel, send_parcel
 
+# The parts of the local state that a provisional record must get right.
+_COMPARED_PARTS = ("random numbers", "buffers", "metrics", "logged values")
 _TIME_FOR_STATES = 5.0
 _TIME_FOR_SHARDS = 120.0
 
@@ -31,6 +35,23 @@ class RankStates:
                 if data := receive_parcel(board, f"state.{rank}", str(serial)):
                     slots[rank] = Slot.decode(data)
         return {rank: slot for rank, slot in slots.items() if slot and slot.state}
+
+    def gaps(self, slots: dict[int, Slot]) -> list[str]:
+        gaps = []
+        if missing := [rank for rank in range(self._board.world_size) if rank not in slots]:
+            gaps.append(f"the random numbers, buffers and metrics of {name_ranks(missing)} were not recorded")
+        provisional = [rank for rank, slot in slots.items() if slot.provisional]
+        if provisional and (parts := self._changed_late(slots[self._board.rank])):
+            gaps.append(f"the {' and '.join(parts)} of {name_ranks(provisional)} lack the end of the last step")
+        return gaps
+
+    def _changed_late(self, own: Slot) -> list[str]:
+        """What the end of the step changed on this rank, it would have changed on the one that died there."""
+        early = self._slots.read(self._board.rank, own.serial, ("provisional",))
+        if early is None:
+            return list(_COMPARED_PARTS)
+        before, after = plain.loads(early.state), plain.loads(own.state)
+        return [part for part in _COMPARED_PARTS if before[part] != after[part]]
 
     @property
     def _patience(self) -> float:

@@ -2,14 +2,14 @@
 
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from lightning_resilience.checkpoint.plan import Offer, Plan, choose
-from lightning_resilience.checkpoint.precautions import Tools
-from lightning_resilience.checkpoint.slots import Slots
-from lightning_resilience.watch.board import polls
+from lightning_resilience.checkpoint.bookmarks import Overtaken
+from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
+from lightning_resilience.checkpoint.plan import Offer, Plan, Saver, choose
+from lightning_resilience.watch.board import Board, polls
 
 
 class Outcome(NamedTuple):
@@ -18,6 +18,8 @@ class Outcome(NamedTuple):
     problem: str | None = None
     #: The step of the run's newest checkpoint.
     step: int | None = None
+    #: Whether the next update began before the weights were read, so that a later step may be there to save.
+    overtaken: bool = False
 
     def describe(self, steps_finished: int) -> str:
         lost = max(steps_finished - (self.step or 0), 0)
@@ -33,11 +35,12 @@ class Outcome(NamedTuple):
 
 
 class Rescue:
-    def __init__(self, tools: Tools, slots: Slots, time_limit: float) -> None:
-        self._board, self._bookmarks, self._states, self._writer, folder = tools
-        self._files, self._slots, self._time_limit = folder.checkpoints, slots, time_limit
-        #: Gives this rank's part of a sharded optimizer's live state.
-        self.capture_shard: Callable[[], bytes] = bytes
+    def __init__(self, board: Board, files: CheckpointFiles, time_limit: float) -> None:
+        self._board, self._files, self._time_limit = board, files, time_limit
+        #: How long a rank may take to make its offer, for which it may have to copy its shards.
+        self.time_to_offer = 2.0
+        #: None until training begins.
+        self.saver: Saver | None = None
 
     def save(
         self,
@@ -50,15 +53,18 @@ class Rescue:
     ) -> Outcome:
         """Every rank in `ranks` calls this within `patience` seconds, and all get the same outcome."""
         board = self._board
-        board.put(f"offer-{occasion}.{board.rank}", json.dumps(self._offer()).encode())
+        board.put(
+            f"offer-{occasion}.{board.rank}", json.dumps(self.saver.offer() if self.saver else Offer(-1, [])).encode()
+        )
         decided = json.loads(
             board.agree(f"plan-{occasion}", lambda: self._plan(occasion, ranks, patience, oldest_left), patience + 3)
         )
         outcome = Outcome()
         if decided:
             plan = Plan(*decided)
-            if board.store and board.claim_on_node(f"sender-{occasion}"):
-                self._states.send(plan.serial, wait=False)
+            lone_host = all(saver in board.node.processes for saver in plan.savers)
+            if board.store and not lone_host and board.claim_on_node(f"sender-{occasion}"):
+                threading.Thread(target=self._send, args=(plan.serial,), name="resilience-save", daemon=True).start()
             for saver in plan.savers:
                 outcome = self._await_saver(occasion, plan, saver, exact_only) or outcome
                 if outcome.saver is not None or outcome.problem == self._too_slow:
@@ -77,7 +83,9 @@ class Rescue:
             if all(rank in found for rank in expected):
                 break
         plan = choose(
-            {rank: Offer(*json.loads(data)) for rank, data in found.items()}, oldest_left, self._board.world_size
+            {rank: Offer(*json.loads(data)) for rank, data in found.items()},
+            oldest_left,
+            self.saver.parts if self.saver else 1,
         )
         newest = self._files.newest()
         return json.dumps(None if plan and newest and newest.serial >= plan.serial else plan).encode()
@@ -103,18 +111,14 @@ class Rescue:
         return Outcome(problem=self._too_slow)
 
     def _write(self, plan: Plan, exact_only: bool) -> Outcome:
-        slots = self._states.gather(plan.serial, wait=False)
-        with self._bookmarks.reading(plan.serial) as holding:
-            if holding is None or not self._writer.write(holding, slots, exact_only=exact_only):
-                return Outcome()  # training has moved on
-        return Outcome(self._board.rank, step=plan.step)
+        assert self.saver is not None
+        try:
+            written = self.saver.write(plan.serial, wait=False, exact_only=exact_only)
+        except Overtaken:
+            return Outcome(overtaken=True)
+        return Outcome(self._board.rank, step=plan.step) if written else Outcome()
 
-    def _offer(self) -> Offer:
-        bookmarks, slots, shards = self._bookmarks, self._slots, None
-        if slots.sharded:
-            with bookmarks.reading(bookmarks.reached) as holding, suppress(OSError):
-                if holding and bookmarks.live:
-                    slots.write("rescue", holding.bookmark.serial, holding.bookmark.local, self.capture_shard())
-            shards = [(rank, kept) for rank in self._board.node.processes for kept in slots.serials_with_shard(rank)]
-        holdings = [(held.bookmark.serial, held.bookmark.step) for held in bookmarks.holdings()]
-        return Offer(bookmarks.reached, holdings, shards)
+    def _send(self, serial: int) -> None:
+        with suppress(OSError):
+            if self.saver:
+                self.saver.send(serial, wait=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
-from lightning_resilience.checkpoint.storage import Root, Storage, retried
+from lightning_resilience.checkpoint.storage import Root, Storage, check_url, retried
 from lightning_resilience.checkpoint.tenancy import Tenancy
 from lightning_resilience.console import say
 from lightning_resilience.diagnosis.incident import Incident, read_incidents
@@ -43,6 +43,8 @@ class RunFolder:
     @classmethod
     def open(cls, root: Root, name: str, job: int, *, resume: bool) -> "RunFolder":
         """The latest run of that name if it is unfinished and no live job has it, or else a new one."""
+        if root.url:
+            check_url(root.url)
         root.path.mkdir(parents=True, exist_ok=True)
         pattern = re.compile(rf"{re.escape(name)}(?:@(\d+))?")
         entries = Storage(root.url).names() if root.url else os.listdir(root.path)
@@ -92,7 +94,7 @@ class RunFolder:
                 raise
             say(f"going on with this host's copy of the run, since the storage fails: {error}")
         if not (self.path / _RECORD).exists():
-            self.update(upload=True)
+            self.update(upload=True, id=secrets.token_hex(8))
         self.checkpoints.remove_partial()
         return True
 
@@ -100,15 +102,43 @@ class RunFolder:
         if (remote := self._remote) is None:
             return
         if not keep_record:
-            if (record := remote.read(_RECORD)) is not None:
+            record = remote.read(_RECORD)
+            if record is None or self._parse(record)["id"] != self.record()["id"]:
+                self.clear()  # the user has deleted that run there, to start afresh
+            if record is not None:
                 self._write(self.path / _RECORD, record)
-            else:  # the user has deleted the run there, to start afresh
-                for stale in (self.path / _RECORD, *self.path.glob("incidents/*.json")):
-                    stale.unlink(missing_ok=True)
-                self.checkpoints.remove_local()
         for name in remote.names("incidents"):
             if name.endswith(".json") and not (self.path / "incidents" / name).exists():
                 remote.download(f"incidents/{name}", self.path / "incidents" / name)
+
+    def adopt_remnant(self, *, is_new: bool) -> None:
+        """On a host that does not share rank 0's disk, and so has only checkpoints. Rank 0's host may be a new one."""
+        if self.record()["id"]:
+            return
+        if self.record()["finished"]:  # an earlier run of this name
+            self.clear()
+        if is_new and "@" not in self.path.name and not self.checkpoints.local():
+            later = re.compile(rf"{re.escape(self.path.name)}@(\d+)")
+            numbered = [(int(m[1]), path) for path in self.path.parent.glob("*@*") if (m := later.fullmatch(path.name))]
+            if numbered and not ((latest := max(numbered)[1]) / _RECORD).exists():
+                with suppress(OSError):
+                    self.path.mkdir(exist_ok=True)
+                    (latest / "checkpoints").rename(self.checkpoints.folder)
+
+    def mark_remnant_finished(self) -> None:
+        if self.path.exists() and not (self.path / _RECORD).exists():
+            self.update(finished=True)
+
+    def is_finished_here(self) -> bool:
+        with suppress(OSError, ValueError):
+            return bool(self.record()["finished"])
+        return False
+
+    def clear(self) -> None:
+        """Forget what this host has of another run of the same name."""
+        for stale in (self.path / _RECORD, *self.path.glob("incidents/*.json")):
+            stale.unlink(missing_ok=True)
+        self.checkpoints.remove_local()
 
     def close(self) -> None:
         if self.tenancy:
@@ -125,7 +155,7 @@ class RunFolder:
 
     def _parse(self, data: bytes | None) -> dict[str, Any]:
         path = f"{self.url or self.path}/{_RECORD}"
-        empty = {"format": FORMAT, "finished": False, "attempts": [], "loggers": []}
+        empty = {"format": FORMAT, "id": "", "finished": False, "attempts": [], "loggers": []}
         try:
             record = empty if data is None else json.loads(data)
             found = record["format"]
@@ -169,6 +199,8 @@ class RunFolder:
             if self._remote and self.tenancy:
                 self._remote.upload(self.path / _RECORD, _RECORD)
         except OSError as error:
+            if self.record()["finished"]:  # its files have gone from under the upload
+                return
             trouble = f"uploading to {self.url}" if self.url else "flushing the checkpoint to disk"
             say(f"{trouble} failed ({error}). The files stay in {self.path}, and the next save tries again.")
 

@@ -35,5 +35,5 @@ class SavedState(NamedTuple):
                 "Upgrade lightning-resilience, or start afresh with ResilienceCallback(resume=False)."
             )
         tensors: dict[int, torch.Tensor] = entry["ranks"]
-        entry["ranks"] = {rank: plain.pack(tensor)[2] for rank, tensor in tensors.items()}
+        entry["ranks"] = {rank: bytes(plain.pack(tensor)[2]) for rank, tensor in tensors.items()}
         return cls(**entry)

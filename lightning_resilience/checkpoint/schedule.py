@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 BUDGET = 0.01
 # Before any failure is seen, one is expected in this time.
 _ASSUMED_TIME_TO_FAILURE = 4 * 3600.0
-_SHORTEST_INTERVAL = 10.0
+_SHORTEST_INTERVAL, _SHORTEST_SNAPSHOT_INTERVAL = 10.0, 1.0
 # An evaluation or a download is taken to fail this often.
 _RISK, _LEAST_WORK_AT_RISK = 0.1, 1.0
 # Until a save has been timed.
@@ -34,17 +34,32 @@ class Schedule:
     #: Of the run's earlier attempts.
     failures: int = 0
     seconds_run: float = 0.0
+    #: Whether a killed rank's state is lost back to its last snapshot. Snapshots then get half the budget.
+    takes_snapshots: bool = False
+    snapshot_cost: float = 0.0
     last_save: float = field(init=False)
+    last_snapshot: float = field(init=False)
 
     def __post_init__(self) -> None:
-        self.last_save = self.began
+        self.last_save = self.last_snapshot = self.began
+
+    @property
+    def _budget(self) -> float:
+        return BUDGET / 2 if self.takes_snapshots else BUDGET
+
+    def wants_snapshot(self, now: float) -> bool:
+        interval = max(self.snapshot_cost / self._budget, _SHORTEST_SNAPSHOT_INTERVAL)
+        return self.takes_snapshots and now - self.last_snapshot >= interval
+
+    def note_snapshot(self, now: float, seconds: float) -> None:
+        self.last_snapshot, self.snapshot_cost = now, seconds
 
     def interval(self, now: float) -> float:
         """Young's optimum between the cost of saves and the work that failures lose, within the budget."""
         if self.given_interval is not None:
             return self.given_interval
         time_to_failure = (_ASSUMED_TIME_TO_FAILURE + self.seconds_run + now - self.began) / (self.failures + 1)
-        return max(math.sqrt(2 * self.cost * time_to_failure), self.cost / BUDGET, _SHORTEST_INTERVAL)
+        return max(math.sqrt(2 * self.cost * time_to_failure), self.cost / self._budget, _SHORTEST_INTERVAL)
 
     def is_due(self, now: float, step_seconds: float) -> bool:
         needed = max(2 * (max(self.duration, self.cost) + step_seconds), _LEAST_MARGIN)

@@ -72,6 +72,9 @@ class Storage:
             ]
         return []
 
+    def is_folder(self, name: str) -> bool:
+        return bool(self._do(name, lambda system, path: system.isdir(path)))
+
     def read(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError):
             return bytes(self._do(name, lambda system, path: system.cat_file(path)))
@@ -108,11 +111,14 @@ class Storage:
 
     def rename(self, name: str, suffix: str) -> None:
         with suppress(FileNotFoundError):
-            self._do(name, lambda system, path: system.mv(path, path + suffix))
+            self._do(name, lambda system, path: system.mv(path, path + suffix, recursive=True))
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._do(name, lambda system, path: system.rm_file(path))
+            self._do(
+                name,
+                lambda system, path: system.rm(path, recursive=True) if system.isdir(path) else system.rm_file(path),
+            )
 
 
 class Root(NamedTuple):
@@ -122,7 +128,7 @@ class Root(NamedTuple):
 
 
 def check_writable(place: str | os.PathLike[str], local_folder_for: Callable[[str], Path]) -> Root:
-    """Refuse now a place that would fail when it matters. Creates nothing."""
+    """Refuse now a folder that would fail when it matters. Creates nothing."""
     text = os.fspath(place).removeprefix("file://")
     url = text.rstrip("/") if "://" in text else None
     path = local_folder_for(url) if url else Path(text).expanduser().absolute()
@@ -132,10 +138,13 @@ def check_writable(place: str | os.PathLike[str], local_folder_for: Callable[[st
             probe.write(b"probe")
     except OSError as error:
         raise OSError(f"Recovery checkpoints can't be written to {path}: {error.strerror}. {_REMEDY}") from None
-    if url:
-        try:
-            (storage := Storage(url)).write(name := f".probe-{secrets.token_hex(4)}", b"probe")
-            storage.remove(name)
-        except (OSError, ValueError, ImportError) as error:
-            raise OSError(redact(f"Recovery checkpoints can't be written to {url}: {error}. {_REMEDY}")) from None
     return Root(path, url)
+
+
+def check_url(url: str) -> None:
+    """Only as a run is opened: a job that is under way must outlast an outage."""
+    try:
+        (storage := Storage(url)).write(name := f".probe-{secrets.token_hex(4)}", b"probe")
+        storage.remove(name)
+    except (OSError, ValueError, ImportError) as error:
+        raise OSError(redact(f"Recovery checkpoints can't be written to {url}: {error}. {_REMEDY}")) from None

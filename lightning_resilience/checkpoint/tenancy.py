@@ -41,11 +41,11 @@ class Tenancy:
         found = self._storage.read(FILE)
         with suppress(ValueError, TypeError):
             self.previous = Tenant(*json.loads(found or b""))
-        if (tenant := self.previous) and tenant[:2] != (pid_namespace(), self._job.pid):
+        if (tenant := self.previous) and not was_ours and tenant[:2] != (pid_namespace(), self._job.pid):
             if tenant.namespace == pid_namespace():
                 if ProcessId(tenant.pid, tenant.started).state() != "exited":
                     return False
-            elif not was_ours and time.time() - tenant.time < _LONG_AGO and self._is_renewed(found):
+            elif time.time() - tenant.time < _LONG_AGO and self._is_renewed(found):
                 return False
         try:
             self._renew(exclusive=found is None)

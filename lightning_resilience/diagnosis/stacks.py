@@ -91,6 +91,8 @@ def collective_in(frames: Sequence[Frame]) -> str | None:
     """The name of the operation in which this stack waits for other ranks, if it does."""
     if not frames:
         return None
+    if any(frame.function == "wait_for_device" for frame in frames[-4:]):
+        return "the device's queue"
     for depth, frame in enumerate(frames[::-1]):
         if frame.function == "wait_for_other_ranks" and frame.file.endswith("sync/waiting.py"):
             callers = [caller.function for caller in frames[: -depth - 1] if "/lightning_resilience/" in caller.file]

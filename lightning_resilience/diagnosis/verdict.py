@@ -33,7 +33,7 @@ def judge(
         incident = _killed(exited, now)
     elif raised:
         incident = _absent(raised, evidence, now) or _exception(raised, now)
-    elif alarm.reason == "deadline" or (alarm.reason == "standstill" and not missing):
+    elif (alarm.reason == "deadline" and alarm.rank not in missing) or (alarm.reason == "standstill" and not missing):
         incident = _hang(alarm, evidence, now)
     elif missing and not (alarm.reason == "signal" and signalled):
         incident = _unreachable(missing, lost_store_host, evidence[0], now)
@@ -126,10 +126,8 @@ def _hang(alarm: Alarm, evidence: Sequence[Evidence], now: float) -> Incident:
     waiting = _waiting(evidence, culprits)
     if not culprits:
         first = evidence[0]
-        what = f"rank {alarm.rank} passed its deadline" if alarm.reason == "deadline" else "no rank made progress"
-        summary = f"{what} in {first.phase} at step {first.step}, and the cause is unknown{waiting}"
-        ranks = [alarm.rank] if alarm.reason == "deadline" else []
-        return Incident("hang", ranks, first.phase, first.step, summary, now, default_timeout=first.default_timeout)
+        summary = f"no rank made progress in {first.phase} at step {first.step}, and the cause is unknown{waiting}"
+        return Incident("hang", [], first.phase, first.step, summary, now, default_timeout=first.default_timeout)
     first = culprits[0]
     why = {
         "stopped": ", and its process is stopped (SIGSTOP)",

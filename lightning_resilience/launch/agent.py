@@ -25,6 +25,7 @@ from lightning_resilience.launch.attempt import Attempt
 from lightning_resilience.launch.ending import SHORT_GRACE, Ending
 from lightning_resilience.launch.fork_server import ForkServer
 from lightning_resilience.launch.handover import Job
+from lightning_resilience.launch.other_nodes import OtherNodes
 from lightning_resilience.launch.rank import RankSpec, run_rank
 from lightning_resilience.launch.restarts import RestartPolicy
 from lightning_resilience.launch.signals import ECHO_SECONDS, INTERRUPTED_TWICE
@@ -51,7 +52,9 @@ def main(settings: dict[str, Any]) -> None:
     if isinstance(role, RankSpec):
         return run_rank(role)
     store = host_store(_LOOPBACK, 0)
-    agent = Agent(job, role, scratch, store.port)
+    address = (_LOOPBACK, store.port) if job.nodes == 1 else (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    shared_store = host_store(*address) if job.nodes > 1 and job.node == 0 else None  # noqa: F841 (it serves while held)
+    agent = Agent(job, role, scratch, store.port, address)
     try:
         agent.run()
     finally:
@@ -64,13 +67,17 @@ def main(settings: dict[str, Any]) -> None:
 
 
 class Agent(SimpleElasticAgent):
-    def __init__(self, job: Job, server: ForkServer, scratch: Path, store_port: int) -> None:
+    def __init__(self, job: Job, server: ForkServer, scratch: Path, store_port: int, address: tuple[str, int]) -> None:
         rendezvous = StaticTCPRendezvous(_LOOPBACK, store_port, 0, 1, scratch.name, timeout=60)
         spec = WorkerSpec("trainer", job.ranks, rendezvous, entrypoint=job.program, monitor_interval=_MONITOR_INTERVAL)
         super().__init__(spec)
         self.exit_status = 1
-        self._job, self._server, self._scratch, self._store_port = job, server, scratch, store_port
-        self._policy = RestartPolicy(job.max_restarts, _is_finished)
+        self._job, self._server, self._scratch, self._address = job, server, scratch, address
+        self._others: OtherNodes | None = None
+        self._given_up: tuple[int, int] | None = None
+        self._policy = RestartPolicy(
+            job.max_restarts, lambda run: bool(run) and RunFolder(Path(run)).is_finished_here()
+        )
         self._seeds = seeds.recall(job.seeds_file, job.ranks)
         self._attempts = 0
         self._attempt: Attempt
@@ -84,11 +91,15 @@ class Agent(SimpleElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         shutil.rmtree(self._scratch / f"attempt-{self._attempts}", ignore_errors=True)
         self._attempts += 1
-        link = AgentLink(self._scratch / f"attempt-{self._attempts}", self._store_port, self._job.ranks)
+        job, world_size = self._job, self._job.ranks * self._job.nodes
+        link = AgentLink(self._scratch / f"attempt-{self._attempts}", self._address, world_size, job.node * job.ranks)
+        if self._others:
+            self._others.close()
+        self._others = OtherNodes(self._address, job.node, job.nodes, world_size) if job.nodes > 1 else None
         link.folder.mkdir()
         port = int(os.environ.get("MASTER_PORT") or _free_port())
         pids = self._server.start_ranks([RankSpec(self._job, *ranked, port, link) for ranked in enumerate(self._seeds)])
-        self._attempt = Attempt(link, pids)
+        self._attempt = Attempt(link, pids, self._others)
         return dict(enumerate(pids))
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -99,8 +110,15 @@ class Agent(SimpleElasticAgent):
         exits = self._server.exits()
         if exits.get(0) == 0:
             attempt.end_within(STOCK_TIMEOUT)
+        if self._others and not self._given_up and (found := self._others.given_up()):
+            self._given_up = found
+            attempt.end_within(2 * SHORT_GRACE if attempt.stopping else 0.0)
         if not attempt.is_over(exits):
             return RunResult(WorkerState.HEALTHY)
+        if attempt.ending is None and self._given_up:
+            self._server.end_all()
+            say(f"node {self._given_up[0]} has ended the job. Its console says why.")
+            return self._finish(self._given_up[1])
         if attempt.ending is None:
             return self._finish(self._status_without_incident(attempt))
         seeds.keep(self._job.seeds_file, self._seeds)
@@ -154,7 +172,7 @@ class Agent(SimpleElasticAgent):
 
     def _status_without_incident(self, attempt: Attempt) -> int:
         """Rank 0's status, as with stock DDP, unless it hides another rank's failure."""
-        status = attempt.exits.get(0) or next(filter(None, attempt.exits.values()), 0)
+        status = attempt.exits.get(attempt.link.first_rank) or next(filter(None, attempt.exits.values()), 0)
         if status or len(attempt.exits) < self._job.ranks:
             self._server.end_all()  # what a successful script leaves running is its own business
         return 128 - status if status < 0 else status
@@ -166,6 +184,8 @@ class Agent(SimpleElasticAgent):
                 self._secure(folder)
         else:
             seeds.forget(self._job.seeds_file)
+        if self._others:
+            self._others.leave(status, lambda: bool(self._signals))
         self.exit_status, self._remaining_restarts = status, 0
         return RunResult(WorkerState.FAILED if status else WorkerState.SUCCEEDED)
 
@@ -189,12 +209,6 @@ class Agent(SimpleElasticAgent):
 
     def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
         return Event(state, source)  # the full event asks DNS for this host's name, several times per restart
-
-
-def _is_finished(run: str) -> bool:
-    with suppress(OSError, ValueError):
-        return bool(run and RunFolder(Path(run)).record()["finished"])
-    return False
 
 
 def _free_port() -> int:

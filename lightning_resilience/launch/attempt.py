@@ -5,12 +5,14 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from lightning_resilience.checkpoint.rescue import Outcome
 from lightning_resilience.console import say
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
 from lightning_resilience.diagnosis.verdict import judge
 from lightning_resilience.launch.ending import SHORT_GRACE, Ending
+from lightning_resilience.launch.other_nodes import OtherNodes, StandIn
 from lightning_resilience.launch.response import record
 from lightning_resilience.launch.supervisor import AgentLink
 from lightning_resilience.watch.node import Node
@@ -24,12 +26,13 @@ _HEAD_START = 1.0
 class Attempt:
     """The ranks handle a failure among themselves. The agent steps in only when none of them can."""
 
-    def __init__(self, link: AgentLink, pids: list[int]) -> None:
-        self.link = link
+    def __init__(self, link: AgentLink, pids: list[int], others: OtherNodes | None) -> None:
+        self.link, self.others = link, others
+        self._stand_in: StandIn | None = None
         self.ending: Ending | None = None
         #: The ranks that ended by themselves, in the order in which they did.
         self.exits: dict[int, int] = {}
-        self._processes = {rank: ProcessId.of(pid) for rank, pid in enumerate(pids)}
+        self._processes = {rank: ProcessId.of(pid) for rank, pid in enumerate(pids, link.first_rank)}
         self._clock, self._last_look = 0.0, time.monotonic()
         self._end_by = float("inf")
         self._node: Node | None = None
@@ -47,15 +50,21 @@ class Attempt:
         now = time.monotonic()
         seconds, self._last_look = running_time(now - self._last_look, 0.0), now
         self._clock += seconds
-        self.exits.update(exits)
+        self.exits.update((self.link.first_rank + index, status) for index, status in exits.items())
         self.ending = self.ending or self.link.ending() or self._step_in(seconds)
         if self.ending:
             self.end_within(self.ending.grace and self.ending.grace + 2)
-        elif any(status and self.link.call_of(rank) is None for rank, status in exits.items()):
+        elif any(status and self.link.call_of(rank) is None for rank, status in self.exits.items()):
             self.end_within(SHORT_GRACE)  # an error outside a Trainer call; stock DDP is as patient
+        if self._stand_in and self._stand_in.is_alive():
+            return self._clock >= self._end_by
+        if self._stand_in and not self.ending:  # it has only just ended
+            return False
         return len(exits) == len(self._processes) or self._clock >= self._end_by
 
     def _step_in(self, seconds: float) -> Ending | None:
+        if self._stand_in:
+            return self._hear_from(self._stand_in)
         calls = {rank: call for rank in self._processes if (call := self.link.call_of(rank)) is not None}
         if not calls:
             return None
@@ -70,9 +79,19 @@ class Attempt:
         if not dead and not hung:
             return None
         self._unattended += seconds
-        if self._unattended < _HEAD_START and len(self.exits) < len(self._processes):
+        if self._unattended < _HEAD_START and len(self.exits) < len(self._processes) and not self.others:
             return None
-        return self._judge(call, Alarm("exit", dead[0]) if dead else Alarm("deadline", hung[0]), dead)
+        alarm, evidence = Alarm("exit", dead[0]) if dead else Alarm("deadline", hung[0]), self._examine(dead)
+        self._judge_here = partial(self._judge, call, alarm, evidence)
+        if self.others is None or self._node is None:
+            return self._judge_here()
+        self._stand_in = self.others.speak_for(self._node, alarm, evidence)
+        return None
+
+    def _hear_from(self, stand_in: StandIn) -> Ending | None:
+        if stand_in.is_alive():
+            return None
+        return stand_in.ending._replace(grace=0.0) if stand_in.ending else self._judge_here()
 
     def _look(self, call: int, seconds: float) -> None:
         folder = self.link.call_folder(call)
@@ -87,16 +106,18 @@ class Attempt:
                 suspended = stopwatch.silent and self._processes[rank].state() in ("stopped", "traced")
                 stopwatch.advance(heartbeat, 0.0 if suspended else seconds)
 
-    def _judge(self, call: int, alarm: Alarm, dead: list[int]) -> Ending:
+    def _examine(self, dead: list[int]) -> list[Evidence]:
         evidence = [
             self._node.examine(rank) if self._node else Evidence(rank, socket.gethostname(), "silent")
             for rank in self._processes
         ]
-        evidence = [
+        return [
             replace(rank, condition="exited", exit_status=self.exits[rank.rank]) if rank.rank in dead else rank
             for rank in evidence
         ]
-        incident = judge(alarm, evidence, world_size=len(evidence), now=time.time())
+
+    def _judge(self, call: int, alarm: Alarm, evidence: list[Evidence]) -> Ending:
+        incident = judge(alarm, evidence, world_size=self.link.world_size, now=time.time())
         folder = self.link.run_folder()
         outcome = Outcome(step=folder.checkpoints.newest_step() if folder else None)
         saved = outcome.describe(max(rank.step for rank in evidence))

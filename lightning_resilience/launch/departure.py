@@ -10,6 +10,7 @@ from typing import NoReturn
 from lightning_resilience.launch.ending import SHORT_GRACE, Ending
 from lightning_resilience.launch.supervisor import Supervisor
 from lightning_resilience.watch.board import Board, polls
+from lightning_resilience.watch.nccl import abort_after_saving
 from lightning_resilience.watch.processes import trip_exit_switch
 from lightning_resilience.watch.store import StoreLink
 
@@ -50,7 +51,7 @@ class Departure:
         Departure.declared_here = True
         with suppress(OSError):
             self._supervisor.report(self.ending)
-            self.board.put("over", b"1")
+            self.board.put("over", self.ending.encode())
 
     def is_declared(self) -> bool:
         return self.board.get("over") is not None
@@ -81,6 +82,7 @@ class Departure:
     def leave(self) -> NoReturn:
         try:
             self.declare()
+            abort_after_saving()
             self.see_others_out()
         finally:
             exit_now(self.ending.incident.exit_status)

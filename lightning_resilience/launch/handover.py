@@ -23,6 +23,7 @@ class Job(NamedTuple):
     program: str
     arguments: list[str]
     import_path: list[str]
+    #: On this node.
     ranks: int
     max_restarts: int
     #: What the agent imports once, so that no restart has to.
@@ -30,6 +31,8 @@ class Job(NamedTuple):
     seeds_file: str | None
     #: The processes that the script has started so far.
     children: list[int]
+    nodes: int = 1
+    node: int = 0
 
 
 def obstacle() -> str | None:
@@ -45,7 +48,9 @@ def obstacle() -> str | None:
     return None
 
 
-def hand_over(ranks: int, max_restarts: int, preload: list[str], seeds_file: str | None) -> NoReturn:
+def hand_over(
+    ranks: int, max_restarts: int, preload: list[str], seeds_file: str | None, nodes: int, node: int
+) -> NoReturn:
     """`exec` keeps the pid, the terminal and the environment, and frees the model and the data."""
     program = invocation.main_program()
     assert program is not None
@@ -53,7 +58,16 @@ def hand_over(ranks: int, max_restarts: int, preload: list[str], seeds_file: str
     started = [found for found in gc.get_objects() if issubclass(type(found), subprocess.Popen)]
     children = [child.pid for child in started if getattr(child, "pid", None) and child.poll() is None]
     job = Job(
-        *program, arguments, [str(entry) for entry in import_path], ranks, max_restarts, preload, seeds_file, children
+        *program,
+        arguments,
+        [str(entry) for entry in import_path],
+        ranks,
+        max_restarts,
+        preload,
+        seeds_file,
+        children,
+        nodes,
+        node,
     )
     head_start.discard()
     for child in multiprocessing.active_children():  # loader workers and pools hold copies of the data

@@ -20,7 +20,7 @@ from lightning_resilience.diagnosis.verdict import missing_at_startup
 from lightning_resilience.launch import aftermath, supervisor
 from lightning_resilience.launch.departure import Departure, exit_now
 from lightning_resilience.launch.ending import Ending
-from lightning_resilience.launch.supervisor import Supervisor
+from lightning_resilience.launch.supervisor import Pins, Supervisor
 from lightning_resilience.patches import Patches
 from lightning_resilience.sync.meeting import gave_up
 from lightning_resilience.sync.team import Team
@@ -52,6 +52,8 @@ class Place(NamedTuple):
     world_size: int
     #: Where rank 0 is to host the store. None for a strategy without process groups.
     address: tuple[str, int] | None
+    #: If Lightning takes its ranks from Slurm.
+    scheduler: Supervisor | None = None
 
 
 class RunChoice(NamedTuple):
@@ -85,23 +87,30 @@ class Membership:
 
     def retire_folder(self, *, fitting: bool) -> None:
         """On each rank after a healthy call: the same command is to start anew, and the checkpoints can go."""
-        address, board = self.supervisor.store_address, self.board
-        if fitting and address:  # not a method: a sweep's thousand handlers must not each keep a board's files open
+        address, board, remembers = self.supervisor.store_address, self.board, self.supervisor.remembers
+        self.supervisor.finish_call(board.rank)
+        if fitting and remembers:  # not a method: a sweep's thousand handlers must not each keep a board's files open
             atexit.register(
                 _remove_once_all_end_well, self.folder, address, board.store_key("ended-well"), board.world_size
             )
         try:
             if board.rank == 0 and (fitting or not self.folder.checkpoints.newest()):
                 self.folder.mark_finished()
-            if fitting and not address and board.rank == min(board.node.processes):
+            elif fitting and board.rank == min(board.node.processes):
+                self.folder.mark_remnant_finished()
+            if fitting and not remembers and board.rank == min(board.node.processes):
                 self.folder.checkpoints.remove_local()
         except OSError as error:
             say(f"the run could not be marked as finished, so the same command may resume it: {error}")
 
 
-def _remove_once_all_end_well(folder: RunFolder, address: tuple[str, int], key: str, world_size: int) -> None:
+def _remove_once_all_end_well(folder: RunFolder, address: tuple[str, int] | None, key: str, world_size: int) -> None:
     """Until then, a restart must be able to skip the training that is finished."""
     if aftermath.script_ended_well() is False or Departure.declared_here:
+        return
+    if address is None:
+        with suppress(OSError):
+            return folder.checkpoints.remove_local()
         return
     store = StoreLink(partial(connect, *address))
     store.add(key, 1)
@@ -118,8 +127,8 @@ def join(
     place: Place, choose_run: Callable[[], RunChoice], startup: Deadline, patches: Patches, lasting: Patches
 ) -> Membership:
     """Return once all ranks are here. `patches` end with the call; `lasting` when the job can't fail of it any more."""
-    rank, world_size, address = place
-    overseer = supervisor.detect(world_size)
+    rank, world_size, address, scheduler = place
+    overseer = supervisor.detect(world_size, scheduler)
     whole_job = world_size > 1 or type(overseer) is not Supervisor
     call = next(_job_calls) if whole_job else 0
     overseer.enter_call(rank, call)
@@ -156,11 +165,17 @@ def join(
     if open_store and address:  # a prefix of its own keeps an earlier attempt's keys from breaking the rendezvous
         torch_private.provide_store(lambda: PrefixStore(roll.token, open_store()), rank, world_size, patches)
     notice = roll.notice
+    folder = folder or RunFolder.decode(notice["folder"])
+    if rank == min(roll.processes):
+        node.write("token", roll.token.encode())
+        overseer.note_run_folder(folder, rank)
+        if rank and not notice["finished"]:
+            folder.adopt_remnant(is_new=notice["new"])
     return Membership(
-        Board(rank, world_size, node, roll.token, store),
+        Board(rank, world_size, node, roll.token, store, notice.get("leaders", [0])),
         store,
         overseer,
-        folder or RunFolder.decode(notice["folder"]),
+        folder,
         call,
         notice["fired"],
         notice["loggers"],
@@ -172,7 +187,7 @@ def assemble_team(place: Place, name: str, seconds: float) -> Team:
     """The ranks as they are between Trainer calls. The first time, this waits for all of them."""
     global _team_outside_calls
     if _team_outside_calls is None:
-        rank, world_size, _ = place
+        rank, world_size, *_ = place
         overseer = supervisor.detect(world_size)
         open_store, known = _find_store(place, overseer), _known_peers(overseer)
         assert open_store is not None
@@ -219,7 +234,7 @@ def _decide(
     store: StoreLink | None, overseer: Supervisor, choose_run: Callable[[], RunChoice], seconds: float
 ) -> tuple[RunFolder | None, dict[str, Any]]:
     """Rank 0 picks the run's folder and its checkpoint. Bad input goes into the notice, so that all ranks raise."""
-    pins = store if overseer.store_address else None
+    pins = overseer.pins(store)
     try:
         identity, open_folder = choose_run()
         pinned = _pinned_folder(pins, identity, overseer.job, seconds) if pins and identity else None
@@ -229,18 +244,19 @@ def _decide(
         notice = {
             "folder": folder.encode(),
             "fired": Counter(filter(None, (incident.default_timeout for incident in folder.incidents()))),
-            "loggers": folder.record()["loggers"],
+            "loggers": (record := folder.record())["loggers"],
+            "finished": record["finished"],
+            "new": not record["attempts"],
         }
     except (OSError, ValueError) as error:
         return None, {"error": ["OSError" if isinstance(error, OSError) else "ValueError", str(error)]}
     if pins and identity:
         pins.put(f"run-folder/{identity.pin}", folder.encode().encode())
         pins.put(f"call-site/{identity.site}", str(os.getpid()).encode())
-    overseer.note_run_folder(folder)
     return folder, notice | {"restarted": pinned is not None}
 
 
-def _pinned_folder(pins: StoreLink, identity: Identity, job: int, seconds: float) -> RunFolder | None:
+def _pinned_folder(pins: Pins, identity: Identity, job: int, seconds: float) -> RunFolder | None:
     """The folder that an earlier attempt gave this call. The script may have put a timestamp in its path."""
     for _ in polls(seconds):
         if found := pins.get([f"run-folder/{identity.pin}", f"call-site/{identity.site}"]):

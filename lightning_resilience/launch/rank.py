@@ -22,6 +22,7 @@ _RANK_ZERO_MODULES = ("lightning_utilities.core.rank_zero", "torchmetrics.utilit
 
 class RankSpec(NamedTuple):
     job: Job
+    #: On this node.
     rank: int
     #: The same in every attempt, so that an unseeded `random_split` or initialisation comes out the same.
     seed: int
@@ -34,12 +35,15 @@ def run_rank(spec: RankSpec) -> None:
     job = spec.job
     # The variables of Lightning's own launcher, so that the script sees what it would with stock DDP.
     os.environ.update(
-        LOCAL_RANK=str(spec.rank), NODE_RANK="0", WORLD_SIZE=str(job.ranks), MASTER_PORT=str(spec.main_port)
+        LOCAL_RANK=str(spec.rank),
+        NODE_RANK=str(job.node),
+        WORLD_SIZE=str(job.ranks * job.nodes),
+        MASTER_PORT=str(spec.main_port),
     )
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     for name in _RANK_ZERO_MODULES:
         if module := sys.modules.get(name):
-            module.rank_zero_only.rank = spec.rank
+            module.rank_zero_only.rank = spec.agent.first_rank + spec.rank
     random.seed(spec.seed)
     np.random.seed(spec.seed)
     torch.manual_seed(spec.seed)

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from lightning_resilience.checkpoint.bookmarks import Bookmarks
@@ -27,7 +28,8 @@ from lightning_resilience.patches import Patches
 from lightning_resilience.sync.waiting import wait_for_other_ranks
 from lightning_resilience.watch.board import polls
 from lightning_resilience.watch.collective_log import read_standing
-from lightning_resilience.watch.inquiry import TIME_TO_RAISE, Finding, inquire
+from lightning_resilience.watch.inquiry import TIME_TO_RAISE, Finding, inquire, with_overview
+from lightning_resilience.watch.nccl import abort_after_saving
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.referee import publish_standing
 from lightning_resilience.watch.stack_dumps import full_stack
@@ -69,7 +71,8 @@ class Response:
         trail: Trail,
         device_is_busy: Callable[[], bool],
     ) -> None:
-        self.signals = StopSignals(count_interrupts=not membership.supervisor.counts_interrupts)
+        overseer = membership.supervisor
+        self.signals = StopSignals(count_interrupts=not overseer.counts_interrupts, extra=overseer.stop_signal)
         self.watchdog = Watchdog(
             membership.board,
             trail,
@@ -137,6 +140,8 @@ class Response:
         if departure is None or self._deliberate:
             for thread in self._threads:
                 thread.join(_TIME_TO_OFFER)
+            if self._deliberate:
+                self._membership.supervisor.finish_call(self._board.rank)
             lasting.undo()
         elif self._stop is not None:
             atexit.register(departure.see_others_out)
@@ -148,6 +153,7 @@ class Response:
     def _withdraw(self) -> None:
         departure, folder = self._departure, self._membership.folder
         if departure and departure.speaks:
+            self._membership.supervisor.finish_call(0)
             with suppress(OSError):
                 if self._incident_file:
                     folder.remove_incident(self._incident_file)
@@ -179,7 +185,9 @@ class Response:
         if self.saves:
             with suppress(OSError):  # the call may end, and its scratch folder go, meanwhile
                 ranks = range(self._board.world_size)
-                outcome = self._rescue.save(f"risk{concern.number}", ranks, patience=_TIME_TO_OFFER, exact_only=True)
+                outcome = self._rescue.save(
+                    f"risk{concern.number}", ranks, patience=self._rescue.time_to_offer - 1, exact_only=True
+                )
                 if speaks and outcome.saver is not None:
                     say(f"rank {outcome.saver} saved step {outcome.step} as a precaution. Training goes on.")
                 elif speaks and outcome.problem:
@@ -197,6 +205,7 @@ class Response:
                 self._may_go.set()
             elif self._raised_itself and self._board.rank in finding.responsive:
                 departure.declare()
+                abort_after_saving()  # or Lightning's teardown would wait for the device
                 self._may_go.set()
             else:
                 departure.leave()
@@ -220,16 +229,20 @@ class Response:
         if announces:
             say(*incident.headline())
         if speaks and not self._deliberate:
-            self._incident_file = record(membership.folder, incident)
+            self._incident_file = record(membership.folder, with_overview(board, incident))
 
         outcome, saved = Outcome(), ""
         if self.saves and not self._deliberate:
             # A step whose all-reduce is complete on one rank can be finished on all that are alive.
             target = self._bookmarks.hold(finding.newest_bookmark)
             self._wait_until(lambda: self._bookmarks.reached >= target, self._time_to_catch_up(incident))
-            outcome = self._rescue.save(
-                "final", finding.responsive, patience=_TIME_TO_CATCH_UP + 2, oldest_left=finding.oldest_left_bookmark
+            patience = _TIME_TO_CATCH_UP + self._rescue.time_to_offer
+            save = partial(
+                self._rescue.save, ranks=finding.responsive, patience=patience, oldest_left=finding.oldest_left_bookmark
             )
+            if (outcome := save("final")).overtaken:  # the device was only slow, and is finishing that step now
+                self._wait_until(lambda: self._bookmarks.reached >= target, _TIME_TO_CATCH_UP, _TIME_TO_CATCH_UP)
+                outcome = save("next")
             saved = outcome.describe(finding.step)
             if announces:
                 say(saved)

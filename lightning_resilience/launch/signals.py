@@ -27,7 +27,8 @@ def interrupt_once(number: int, frame: FrameType | None) -> None:
 
 
 class StopSignals:
-    def __init__(self, *, count_interrupts: bool) -> None:
+    def __init__(self, *, count_interrupts: bool, extra: int | None) -> None:
+        self._extra = extra
         self.received: int | None = None
         self._count_interrupts = count_interrupts
         self._first_interrupt: float | None = None
@@ -44,6 +45,8 @@ class StopSignals:
         self._previous[signal.SIGTERM] = signal.getsignal(signal.SIGTERM)
         if (handler := signal.getsignal(signal.SIGINT)) in (signal.default_int_handler, interrupt_once):
             self._previous[signal.SIGINT] = handler  # otherwise the user has taken Ctrl-C over
+        if self._extra is not None and signal.getsignal(self._extra) is signal.SIG_DFL:
+            self._previous[self._extra] = signal.SIG_DFL
         self._previous_wakeup = signal.set_wakeup_fd(wakeup_descriptor, warn_on_full_buffer=False)
         self.reassert()
         patches.on_undo(self._uninstall)
@@ -53,7 +56,7 @@ class StopSignals:
         for number in list(self._previous):
             if (handler := signal.getsignal(number)) != self._handle:
                 self._previous[number] = handler
-                if number == signal.SIGINT:
+                if number != signal.SIGTERM:
                     del self._previous[number]
 
     def reassert(self) -> list[int]:

@@ -3,8 +3,10 @@
 import json
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.console import say
@@ -17,12 +19,25 @@ from lightning_resilience.watch.store import StoreLink
 SAME_COMMAND = "The same command resumes the run."
 
 
+class Pins(Protocol):
+    """Values that last from one attempt of a job to the next."""
+
+    @property
+    def lost(self) -> bool: ...
+    def get(self, keys: Sequence[str]) -> list[bytes] | None: ...
+    def put(self, key: str, value: bytes) -> None: ...
+
+
 class Supervisor:
     """The case where nothing restarts the job."""
 
     restarts = False
     #: The address of a store that outlives the attempt.
     store_address: tuple[str, int] | None = None
+    #: Whether a restart can tell that it is one.
+    remembers = False
+    #: A signal that asks for a stop, beside SIGTERM and SIGINT.
+    stop_signal: int | None = None
     counts_interrupts = False
     #: Whether the supervisor prints the job's last words, after all ranks are gone.
     speaks_last = False
@@ -35,6 +50,12 @@ class Supervisor:
     def is_gone(self) -> bool:
         return False
 
+    def pins(self, store: StoreLink | None) -> Pins | None:
+        return store if self.store_address else None
+
+    def finish_call(self, rank: int) -> None:
+        """The call has ended well."""
+
     def scratch(self, token: str, call: int, owners: list[ProcessId]) -> Path:
         return make_scratch(token, owners)
 
@@ -44,13 +65,13 @@ class Supervisor:
     def leave_call(self, rank: int) -> None:
         pass
 
-    def note_run_folder(self, folder: RunFolder) -> None:
+    def note_run_folder(self, folder: RunFolder, rank: int) -> None:
         pass
 
     def note_request_to_stop(self) -> None:
         pass
 
-    def refusal(self, store: StoreLink) -> list[str] | None:
+    def refusal(self, store: Pins) -> list[str] | None:
         """The last words of an earlier attempt, if another one would be pointless."""
         return None
 
@@ -76,6 +97,7 @@ class Torchrun(Supervisor):
         self.restarts = used < allowed
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             self.store_address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            self.remembers = True
 
     @property
     def job(self) -> int:
@@ -84,7 +106,7 @@ class Torchrun(Supervisor):
     def is_gone(self) -> bool:
         return os.getppid() != self._parent
 
-    def refusal(self, store: StoreLink) -> list[str] | None:
+    def refusal(self, store: Pins) -> list[str] | None:
         # A worker has no way to tell torchrun not to restart it, so the remaining attempts end before they train.
         found = store.get(["given-up"])
         return json.loads(found[0]) if found and found[0] else None
@@ -120,15 +142,15 @@ class Torchrun(Supervisor):
 class AgentLink(Supervisor):
     """Our agent, which learns what its ranks do from the files in the attempt's scratch folder."""
 
-    restarts = True
+    restarts = remembers = True
     counts_interrupts = True
     speaks_last = True
 
-    def __init__(self, folder: Path, store_port: int, world_size: int) -> None:
-        self.world_size = world_size
+    def __init__(self, folder: Path, store_address: tuple[str, int], world_size: int, first_rank: int) -> None:
+        self.world_size, self.first_rank = world_size, first_rank
         self.folder = folder
         self._agent = os.getpid()
-        self.store_address = "127.0.0.1", store_port
+        self.store_address = store_address
 
     @property
     def job(self) -> int:
@@ -152,7 +174,7 @@ class AgentLink(Supervisor):
         call = self._read(f"calling.{rank}")
         return None if call is None else int(call)
 
-    def note_run_folder(self, folder: RunFolder) -> None:
+    def note_run_folder(self, folder: RunFolder, rank: int) -> None:
         self._write("run-folder", folder.encode().encode())
 
     def note_request_to_stop(self) -> None:
@@ -187,10 +209,10 @@ class AgentLink(Supervisor):
 agent: AgentLink | None = None
 
 
-def detect(world_size: int) -> Supervisor:
+def detect(world_size: int, scheduler: Supervisor | None = None) -> Supervisor:
     """A Trainer that uses only some of the job's ranks, such as a test on rank 0 after `fit`, is on its own."""
     if agent is not None:
         return agent if world_size == agent.world_size else Supervisor()
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") == str(world_size):
         return Torchrun()
-    return Supervisor()
+    return scheduler or Supervisor()

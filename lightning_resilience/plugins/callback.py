@@ -133,7 +133,8 @@ class ResilienceCallback(Callback):
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         if session := self._open_session:
-            session.phase_hooks.on_train_batch_end()
+            if not (session.recorder and session.recorder.state.queue.runs_behind):  # then it is only queued
+                session.phase_hooks.on_train_batch_end()
             if session.recorder:
                 session.recorder.on_train_batch_end()
 

@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import even_values, internals
+from lightning_resilience.plugins.stand_in import leaving_no_trace
+from lightning_resilience.plugins.ways_to_save import is_sharded
 from lightning_resilience.sync.buffer_transfer import from_all_ranks
 from lightning_resilience.watch import torch_private
 
@@ -29,7 +33,13 @@ class _EvenEvaluation:
     def __init__(self, trainer: Trainer, loop: Any, patches: Patches) -> None:
         self._trainer, self._loop, self._results = trainer, loop, internals.results_of(loop)
         self._reduce_loader: Callable[[], None] = getattr(*internals.reduce_loader_metrics(loop))
+        self._sharded, self._step_name = (
+            is_sharded(trainer),
+            "test_step" if loop is trainer.test_loop else "validation_step",
+        )
         self._begin()
+        if self._sharded:
+            patches.around(trainer.strategy, self._step_name, self._step_in_company)
         patches.around(loop, "setup_data", self._set_up_data)
         patches.before(loop, "on_run_start", self._begin)
         patches.around(*internals.evaluation_step(loop), self._step)
@@ -42,6 +52,7 @@ class _EvenEvaluation:
         self._has_stepped = self._in_step = False
         #: False once some rank is known to have run out of the current loader.
         self._together = True
+        self._example: tuple[Any, ...] | None = None
 
     def _set_up_data(self, original: Callable[[], None]) -> None:
         before = internals.evaluation_limits(self._loop)
@@ -58,12 +69,36 @@ class _EvenEvaluation:
         original(batch, index, loader, *rest)
         self._in_step = False
 
+    def _step_in_company(self, original: Callable[..., Any], /, *args: Any) -> Any:
+        if self._in_step:
+            self._anyone_steps(args)
+        return original(*args)
+
+    def _anyone_steps(self, args: tuple[Any, ...] | None) -> bool:
+        """A sharded model's step needs every rank. One that has run out gets another's batch to stand in with."""
+        strategy, size = self._trainer.strategy, self._trainer.world_size
+        first, all_step = self._least([size if args is None else self._trainer.global_rank, args is not None])
+        if first < size and not all_step and self._together:
+            self._together = False
+            own = apply_to_collection(args, Tensor, Tensor.cpu) if first == self._trainer.global_rank else None
+            self._example = strategy.batch_to_device(strategy.broadcast(own, first))
+        return first < size
+
+    def _stand_in_while_others_step(self) -> None:
+        module = self._trainer.lightning_module
+        while self._anyone_steps(None):
+            assert self._example is not None
+            with leaving_no_trace(self._trainer, self._results), internals.inside_hook(module, self._step_name):
+                getattr(self._trainer.strategy, self._step_name)(*self._example)
+
     def _log(self, original: Callable[..., None], key: str, *args: Any) -> None:
         """A value of one step is synced for as long as every rank has such a step."""
         result = self._results[key]
         if not (self._in_step and internals.is_synced_in_step(result)):
             return original(key, *args)
-        self._together = self._together and self._least([1, _BELOW_ANY_SIGNATURE, _BELOW_ANY_SIGNATURE, 0])[0] == 1
+        self._together = self._together and (
+            self._sharded or self._least([1, _BELOW_ANY_SIGNATURE, _BELOW_ANY_SIGNATURE, 0])[0] == 1
+        )
         if self._together:
             return original(key, *args)
         with internals.without_sync(result):
@@ -76,6 +111,8 @@ class _EvenEvaluation:
         while self._loader < following:
             several = internals.evaluation_loaders_in_turn(self._loop) > 1
             self._results.dataloader_idx = self._loader if several else None
+            if self._sharded:
+                self._stand_in_while_others_step()
             uneven, anyone_had_batches = True, True
             if self._together:
                 own = even_values.signature(self._results, self._batches)

@@ -24,7 +24,7 @@ def _place() -> Place | None:
     if is_distributed():
         return Place(dist.get_rank(), dist.get_world_size(), address)
     if supervisor.agent:
-        return Place(int(env["LOCAL_RANK"]), supervisor.agent.world_size, address)
+        return Place(supervisor.agent.first_rank + int(env["LOCAL_RANK"]), supervisor.agent.world_size, address)
     if "RANK" not in env and SLURMEnvironment.detect():
         slurm = SLURMEnvironment()
         if "SLURM_STEP_ID" in env:  # the batch script itself has the same variables, but is one process

@@ -14,6 +14,8 @@ from lightning_resilience.patches import Patches
 from lightning_resilience.plain import is_ordinary
 from lightning_resilience.plugins import even_values, internals
 from lightning_resilience.plugins.even_epochs import has_true_length
+from lightning_resilience.plugins.stand_in import leaving_no_trace
+from lightning_resilience.plugins.ways_to_save import is_sharded
 from lightning_resilience.sync.buffer_transfer import from_all_ranks, send
 from lightning_resilience.sync.uneven import EpochEnd, UnevenBatchesError
 from lightning_resilience.watch.trail import Origin, Trail
@@ -125,15 +127,19 @@ class JoinedEpochs:
 
     def _to_device(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         batch = original(*args, **kwargs)
-        return _without_samples(batch) if self._trainer.training and self._is_idle else batch
+        if not (self._trainer.training and self._is_idle):
+            return batch
+        self._examples["on device"] = batch
+        return _without_samples(batch)
 
     def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         stand_in = Patches()
-        if self._is_idle:  # still through DDP's `forward`, which prepares the all-reduce
+        stands_in = self._is_idle and is_sharded(self._trainer)
+        if self._is_idle and not stands_in:  # still through DDP's `forward`, which prepares the all-reduce
             stand_in.around(self._trainer.lightning_module, "training_step", lambda *_, **__: self._loss_of_nothing())
         self._in_step = True
         try:
-            output = original(*args, **kwargs)
+            output = self._stand_in(original, *args[1:]) if stands_in else original(*args, **kwargs)
         finally:
             self._in_step = False
             stand_in.undo()
@@ -143,6 +149,11 @@ class JoinedEpochs:
         if self._is_idle and isinstance(example := self._examples["output"], dict):
             return {**apply_to_collection(example, Tensor, Tensor.to, output.device), "loss": output}
         return output
+
+    def _stand_in(self, original: Callable[..., Any], *rest: Any) -> Any:
+        with leaving_no_trace(self._trainer, self._results):
+            output = original(self._examples["on device"], *rest)
+        return 0 * (output["loss"] if isinstance(output, dict) else output)
 
     def _loss_of_nothing(self) -> Tensor:
         trainer = self._trainer
@@ -179,7 +190,7 @@ class JoinedEpochs:
 
     def _share_frozen_weights(self) -> None:
         """`training_step` may have changed them, as it does an EMA teacher's, but only on the ranks that ran it."""
-        if self._anyone_is_idle:
+        if self._anyone_is_idle and not is_sharded(self._trainer):
             frozen = [weight for weight in self._trainer.lightning_module.parameters() if not weight.requires_grad]
             send([weight for weight in frozen if is_ordinary(weight) and weight.numel()], self._active[0])
 
@@ -200,7 +211,7 @@ class JoinedEpochs:
         raise UnevenBatchesError(f"A rank runs out of batches, and 'join' can't work with {obstacle}. {_REMEDY}")
 
     def _check_collective(self, origin: Origin) -> None:
-        if self._in_step and self._uneven and origin.cause not in ("", "key"):
+        if self._in_step and self._uneven and origin.cause not in ("", "key") and not is_sharded(self._trainer):
             raise UnevenBatchesError(
                 "uneven_batches='join' can't work here: training_step runs a collective of its own, in which a rank "
                 f"that has run out of batches would be missing. {_REMEDY}"

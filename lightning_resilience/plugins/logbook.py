@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.patches import Patches
@@ -32,31 +34,41 @@ class Logbook:
         """Just before Lightning opens the loggers itself. `recorded` is what the run's record says of them."""
         entries, unmatched = [], recorded[:]
         for index, logger in enumerate(self._loggers):
-            kind = type(logger).__name__
-            known = next((entry for entry in unmatched if entry["kind"] == kind), {})
+            known = next((entry for entry in unmatched if entry["kind"] == type(logger).__name__), {})
             if known:
                 unmatched.remove(known)
                 self._rows[index] = known["rows"]
-                if known["id"] is not None:
-                    internals.continue_run(logger, known, restarted=restarted)
+                if known["id"] is not None and not internals.is_anothers(known):
+                    self._continue(logger, known, restarted)
             if self._trainer.is_global_zero:
                 entries.append(self._open_logger(index, known, resumes))
         if self._trainer.is_global_zero and entries != recorded:
             with suppress(OSError):
                 self._folder.update(upload=True, loggers=entries)
 
+    def _continue(self, logger: Any, known: dict[str, Any], restarted: bool) -> None:
+        """A `ModelCheckpoint` whose folder the script took from `logger.log_dir` moves back along with it."""
+        before = internals.folder_of(logger)
+        internals.continue_run(logger, known, restarted=restarted)
+        for callback in self._trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint) and before and Path(callback.dirpath or "").is_relative_to(before):
+                callback.dirpath = str(
+                    Path(internals.folder_of(logger), Path(callback.dirpath or "").relative_to(before))
+                )
+
     def _open_logger(self, index: int, known: dict[str, Any], resumes: bool) -> dict[str, Any]:
         logger = self._loggers[index]
         identity = internals.identity_of(logger) or {"id": None}
-        continued = identity.items() <= known.items()
-        internals.open_files(logger, self._patches, continued=continued)
+        continued = identity.items() <= known.items() and not internals.is_anothers(known)
+        internals.open_files(logger, self._folder.path / f".rows-{index}.csv", self._patches, continued=continued)
         if not continued:
             self._rows[index] = internals.rows_written(logger)
-            return {"kind": type(logger).__name__, **identity, "rows": self._rows[index], "time": time.time()}
+            entry = {"kind": type(logger).__name__, **identity, "rows": self._rows[index], "time": time.time()}
+            return entry | {"mark": internals.mark_folder(logger)}
         self._continued.add(index)
         if resumes:
             internals.skip_placeholder_metric(logger, self._patches)
-        else:
+        elif not self._folder.record()["finished"] and self._folder.record()["attempts"]:  # a finder's call has neither
             internals.take_back(logger, known["rows"], known["time"], self._began)
         return known
 
@@ -92,11 +104,21 @@ class Logbook:
     @contextmanager
     def muted(self) -> Iterator[None]:
         """For hooks that run a second time."""
-        self._muted = True
+        self._muted, direct = True, Patches()
+        for logger in self._loggers:
+            internals.mute_writer(logger, direct)
         try:
             yield
         finally:
             self._muted = False
+            direct.undo()
+
+    def mute_until(self, seam: tuple[object, str]) -> None:
+        """`setup` and `on_fit_start` run a second time too."""
+        muting = ExitStack()
+        muting.enter_context(self.muted())
+        self._patches.before(*seam, muting.close)
+        self._patches.on_undo(muting.close)
 
     def restore(self, own: Mapping[str, Any], savers: Mapping[str, Any]) -> None:
         """`own` lags behind the state of the rank that saved if this one died before the end of the step."""

@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from lightning_resilience import plain
 from lightning_resilience.checkpoint import loader_states, optimizer_shards
-from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Moment, serial_of
+from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Holding, Moment, serial_of
 from lightning_resilience.checkpoint.data_position import Milestone
+from lightning_resilience.checkpoint.device_queue import Event, wait_for_device
 from lightning_resilience.checkpoint.model_state import CAP_BYTES
 from lightning_resilience.checkpoint.precautions import Precautions
 from lightning_resilience.checkpoint.slots import Shelf, Slots
@@ -25,6 +25,7 @@ from lightning_resilience.watch.phases import Phases
 #: Above this only two ranks copy the state before a validation or an epoch's end. One failure leaves one of them.
 SMALL_STATE_BYTES = 256 * 2**20
 _MOST_MEMORY = 0.9
+_Staged = tuple[dict[str, Any], plain.Staging]
 
 
 class Recorder:
@@ -36,6 +37,9 @@ class Recorder:
         self.precautions: Precautions | None = None
         slots.sharded = any(map(optimizer_shards.is_sharded, trainer.optimizers))
         self._kept = -1
+        self._provisional: tuple[int, _Staged | None, Event | None] | None = None
+        #: For a sharded model: puts this rank's shards where they outlive it.
+        self.take_snapshot: Callable[[Holding], None] | None = None
         self._after_fetch: Callable[[], None] | None = None
         self._fetcher_patches = Patches()
         patches.before(*internals.teardown(trainer), self._fetcher_patches.undo)
@@ -69,7 +73,10 @@ class Recorder:
         self._arrivals.clear()
         if self._trainer.world_size > 1 and not internals.is_accumulating(self._trainer):
             batches = self._trainer.fit_loop.epoch_loop.batch_progress.total.completed + 1
-            self._record_local("provisional", serial_of(batches, "after_batch"))
+            self._finish_provisional()
+            self._provisional = serial_of(batches, "after_batch"), self._stage_local(), self.state.queue.mark()
+            if not self.state.queue.runs_behind:
+                self._finish_provisional()
 
     def on_train_batch_end(self) -> None:
         """The hooks that follow may change weights, even where no optimizer did."""
@@ -80,25 +87,45 @@ class Recorder:
         trainer, state = self._trainer, self.state
         serial = serial_of(trainer.fit_loop.epoch_loop.batch_progress.total.completed, moment)
         self._updating = self._window_open = False
-        self._synchronize()
+        self._finish_provisional()
+        staged = self._stage_local()
+        wait_for_device(state.queue.mark())  # once for each step, as Lightning's own check for SIGTERM does
         if state.changes.at_bookmark():
             state.rescan()
-        local = self._record_local("bookmark", serial)
+            staged = self._stage_local(staged)
+            wait_for_device(state.queue.mark())
+        local = self._record_local("bookmark", serial, staged)
         try:
             shared = state.capture_shared()
         except Exception as error:  # the user's `state_dict`, which stock Lightning might never have called
             return self._warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="shared")
         if local is not None:
             self._bookmarks.arrive(Bookmark(serial, trainer.global_step, moment, shared, local))
-            self._phases.note_bookmark(serial)
+            self._phases.note_bookmark(serial, trainer.global_step)
 
-    def _record_local(self, shelf: Shelf, serial: int) -> bytes | None:
+    def _finish_provisional(self) -> None:
+        """Its copy was queued before the backward pass, so this waits for less than the bookmark is about to."""
+        if self._provisional:
+            (serial, staged, copied), self._provisional = self._provisional, None
+            wait_for_device(copied)
+            self._record_local("provisional", serial, staged)
+
+    def _stage_local(self, replaced: _Staged | None = None) -> _Staged | None:
+        if replaced:
+            replaced[1].finish()  # a list state's entries are packed only once
         try:
-            state = self.state.capture_local()
-            data = plain.dumps(state)
+            with plain.Staging() as staging:
+                return self.state.capture_local(), staging
         except Exception as error:
             self._warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="local")
             return None
+
+    def _record_local(self, shelf: Shelf, serial: int, staged: _Staged | None) -> bytes | None:
+        if staged is None:
+            return None
+        state, staging = staged
+        staging.finish()
+        data = plain.dumps(state)
         if state["left out"]:
             self._warn(
                 f"{', '.join(state['left out'][:3])} outgrew the {CAP_BYTES >> 20} MB that a step may copy. "
@@ -218,17 +245,11 @@ class Recorder:
     def _begin_update(self) -> None:
         if self._updating:
             return
-        self._synchronize()
         self.state.changes.at_update()
         self._stop_recording_order()
         batches = self._trainer.fit_loop.epoch_loop.batch_progress.total.completed + 1
         self._bookmarks.leave(towards=serial_of(batches, "after_batch"))
         self._updating = True
-
-    def _synchronize(self) -> None:
-        """On a GPU the host runs ahead. The lock means something only if the device is where the host is."""
-        if self.state.device.type == "cuda":
-            torch.cuda.current_stream(self.state.device).synchronize()
 
     def _pause(self) -> None:
         """Validation and an epoch's last hooks may change the weights, as `WeightAveraging` does: copy them first."""
@@ -238,6 +259,8 @@ class Recorder:
             copiers = (0, trainer.world_size - 1)
             if trainer.global_rank in copiers or self.state.size() <= SMALL_STATE_BYTES:
                 with self.saving():
+                    if self.precautions and trainer.world_size == 1:  # no other rank has a copy
+                        self.precautions.finish(with_upload=False)
                     self.keep_copy(bookmark)
             self.before_risk()
             self.state.changes.at_pause()
@@ -252,17 +275,28 @@ class Recorder:
         return self._phases.nested("checkpoint", self._phases.deadlines.of("checkpoint"))
 
     def keep_own_state(self, bookmark: Bookmark) -> None:
-        if self._kept != bookmark.serial:
-            self._kept = bookmark.serial
-            self._store("pause", bookmark.serial, bookmark.local, self.capture_shard())
+        if self._kept == bookmark.serial:
+            return
+        self._kept = bookmark.serial
+        self._store("pause", bookmark.serial, bookmark.local, self.capture_shard(bookmark))
+        if self.take_snapshot:
+            try:
+                with self.saving(), self.state.sparing_random_numbers():
+                    self.take_snapshot(Holding(bookmark))
+            except Exception as error:
+                self._warn(f"the shards can't be kept in host memory, so they can't be saved: {error!r}", topic="copy")
 
-    def capture_shard(self) -> bytes:
-        return optimizer_shards.capture(self._trainer.optimizers) if self._slots.sharded else b""
+    def capture_shard(self, bookmark: Bookmark | None = None) -> bytes:
+        if not self._slots.sharded:
+            return b""
+        state_of = self.state.optimizer_state_at(bookmark) if bookmark else optimizer_shards.own_state
+        with self.state.queue.aside():
+            return optimizer_shards.capture(self._trainer.optimizers, state_of)
 
     def keep_copy(self, bookmark: Bookmark) -> bool:
         """Whether there is a copy of the bookmark's weights now."""
         bookmarks = self._bookmarks
-        if bookmarks.copied == bookmark.serial:
+        if bookmarks.copied == bookmark.serial or self.take_snapshot:
             return True
         if not bookmarks.live or (old := bookmarks.give_up_copy()) is None:
             return False

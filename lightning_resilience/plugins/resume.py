@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Mod
 
 from lightning_resilience import plain
 from lightning_resilience.checkpoint import loader_states
-from lightning_resilience.checkpoint.data_position import shares_one_order
+from lightning_resilience.checkpoint.data_position import samples_per_batch
 from lightning_resilience.checkpoint.saved_state import SavedState
 from lightning_resilience.console import say
 from lightning_resilience.patches import Patches
@@ -97,7 +97,7 @@ class Resume:
         # The hooks at the start of training and of the epoch run again, because they set things that no checkpoint
         # holds. What they do to the things that it does hold is then undone.
         small, progress = state.capture_small(), state.progress.capture()
-        weights = plain.fingerprints(trainer.lightning_module.named_parameters())
+        weights = plain.fingerprints(state.local_weights())
         with state.logbook.muted():
             with self._as_of_epoch(loop["train_loader_epoch"]):
                 fit_loop.setup_data()
@@ -110,7 +110,7 @@ class Resume:
         state.progress.restore(progress)
         loop = self._fit_to_world_size(loop)
         state.fetch_offset = loop["fetch_offset"]
-        if plain.fingerprints(trainer.lightning_module.named_parameters()) != weights:
+        if plain.fingerprints(state.local_weights()) != weights:
             internals.reload_weights(trainer, str(self._path))
         state.restore_small(small)
         if changed := state.modes.restore(loop["modes"]):
@@ -189,8 +189,8 @@ class Resume:
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if progress.is_last_batch:
             drawn = internals.train_fetcher(trainer).length or progress.current.ready
-        elif loop["shares_one_order"] and shares_one_order(internals.train_loaders(trainer)):
-            drawn = loop["batches_drawn"] * saved.world_size // trainer.world_size
+        elif loop["samples_per_batch"] and (size := samples_per_batch(internals.train_loaders(trainer))):
+            drawn = loop["batches_drawn"] * loop["samples_per_batch"] // size
             drawn -= drawn % trainer.accumulate_grad_batches
         else:
             drawn = 0

@@ -1,6 +1,7 @@
 """One Trainer call under our watch: wires watching, saving and resuming together."""
 
-import threading
+import importlib
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,24 +9,26 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
-from lightning_resilience.checkpoint import optimizer_shards
-from lightning_resilience.checkpoint.bookmarks import Bookmarks, Holding
+from lightning_resilience.checkpoint import device_queue
+from lightning_resilience.checkpoint.bookmarks import Bookmarks
 from lightning_resilience.checkpoint.call_site import find_call_site
 from lightning_resilience.checkpoint.handout import Handout
 from lightning_resilience.checkpoint.identity import identify
-from lightning_resilience.checkpoint.precautions import Precautions, Tools
-from lightning_resilience.checkpoint.rank_states import RankStates
+from lightning_resilience.checkpoint.plan import Saver
+from lightning_resilience.checkpoint.precautions import Precautions
+from lightning_resilience.checkpoint.replica_saver import ReplicaSaver
 from lightning_resilience.checkpoint.rescue import Rescue
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.checkpoint.schedule import Schedule, estimated_cost
 from lightning_resilience.checkpoint.slots import Slots
-from lightning_resilience.checkpoint.writer import Writer
 from lightning_resilience.console import say
 from lightning_resilience.launch import invocation
 from lightning_resilience.launch.membership import Place, RunChoice, join
 from lightning_resilience.launch.response import Response
+from lightning_resilience.launch.slurm import Slurm, SlurmSettings, check_tasks
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.backward_check import BackwardCheck
@@ -41,11 +44,13 @@ from lightning_resilience.plugins.resume import Resume
 from lightning_resilience.plugins.settings import Settings
 from lightning_resilience.plugins.stragglers import Stragglers
 from lightning_resilience.plugins.trainer_state import TrainerState
+from lightning_resilience.plugins.ways_to_save import is_sharded, why_state_cannot_be_saved
 from lightning_resilience.sync import head_start
 from lightning_resilience.sync import team as teams
+from lightning_resilience.sync.buffer_transfer import from_all_ranks
 from lightning_resilience.sync.key_order import KeyOrder
 from lightning_resilience.sync.team import Team
-from lightning_resilience.watch import torch_private
+from lightning_resilience.watch import nccl, torch_private
 from lightning_resilience.watch.deadlines import Deadlines
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.trail import Trail
@@ -53,23 +58,9 @@ from lightning_resilience.watch.trail import Trail
 _last_run_folder: RunFolder | None = None
 
 
-def _why_state_cannot_be_saved(trainer: Trainer) -> str | None:
-    """We save one rank's weights and optimizer as everyone's, which is right only where we know them to be equal."""
-    strategy = trainer.strategy
-    known = DDPStrategy if isinstance(strategy, DDPStrategy) else SingleDeviceStrategy
-    own_ways = ("save_checkpoint", "lightning_module_state_dict", "optimizer_state", "load_checkpoint")
-    if not isinstance(strategy, known) or any(getattr(type(strategy), n) is not getattr(known, n) for n in own_ways):
-        return f"{type(strategy).__name__} keeps its state in its own way"
-    if type(internals.ddp_comm_state(trainer)).__name__ == "PostLocalSGDState":
-        return "with post-local SGD the ranks' weights differ"
-    for optimizer in trainer.optimizers:
-        unknown_shards = hasattr(optimizer, "consolidate_state_dict") and not optimizer_shards.is_sharded(optimizer)
-        if unknown_shards or hasattr(optimizer, "averager"):
-            return f"with {type(optimizer).__name__} the ranks' states differ"
-    ignored = set(getattr(strategy.model, "parameters_to_ignore", ()))
-    if any(name in ignored and weight.requires_grad for name, weight in trainer.lightning_module.named_parameters()):
-        return "some parameters are left out of DDP, so the ranks' weights differ"
-    return None
+def _sharded_checkpoints() -> Any:
+    """Importing FSDP and DTensor would slow every start."""
+    return importlib.import_module("lightning_resilience.plugins.sharded_checkpoints")
 
 
 class Session:
@@ -78,6 +69,7 @@ class Session:
         self._fitting = trainer.state.fn == "fit"
         self._initial_seed = torch.initial_seed()
         self.recorder: Recorder | None = None
+        self._queue = device_queue.queue_of(trainer.strategy.root_device)
         self.is_open = False
         self._resume: Resume | None = None
         self._optimizer_settings: list[dict[str, str]] = []
@@ -108,20 +100,20 @@ class Session:
         head_start.forget()
         if internals.uses_process_groups(trainer):
             torch_private.install_backstop(deadlines.backstop, usual, patches)
+            if trainer.strategy.root_device.type == "cuda" and not torch_private.is_distributed():
+                nccl.leave_errors_to_us(speaks=board.rank == 0)
 
-        self._bookmarks, self._slots = Bookmarks(), Slots(board.node, board.rank)
+        self._bookmarks, self._slots = Bookmarks(self._queue), Slots(board.node, board.rank)
         patches.on_undo(self._slots.close)
         time_to_save = deadlines.of("checkpoint").limit
-        writer = Writer(board, self._slots, member.folder.checkpoints, self._assemble)
-        self._tools = Tools(board, self._bookmarks, RankStates(board, self._slots), writer, member.folder)
-        self._rescue = Rescue(self._tools, self._slots, time_to_save)
+        self._rescue = Rescue(board, member.folder.checkpoints, time_to_save)
         trail = Trail(board.node.file("trail", board.rank))
         patches.on_undo(trail.close)
-        self._response = response = Response(member, phases, self._bookmarks, self._rescue, trail, self._device_is_busy)
+        self._response = response = Response(member, phases, self._bookmarks, self._rescue, trail, self._queue.is_busy)
         self.phase_hooks = PhaseHooks(trainer, phases, patches)
         if self._fitting and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             patches.before(*internals.run_stage(trainer), self._start_recording)
-            response.saves = _why_state_cannot_be_saved(trainer) is None
+            response.saves = why_state_cannot_be_saved(trainer, is_set_up=False) is None
             if response.saves:
                 self._books = Bookkeeping(trainer, member.folder, restarted=member.restarted)
                 patches.around(*internals.prepare_data(trainer), self._find_checkpoint)
@@ -142,7 +134,8 @@ class Session:
         key_order = KeyOrder(board)
         CallSites(trainer, trail, key_order, patches)
         patches.before(*internals.teardown(trainer), key_order.finish)
-        if not isinstance(trainer.strategy, DDPStrategy) or type(trainer.strategy).__name__ == "DeepSpeedStrategy":
+        is_ddp = isinstance(trainer.strategy, DDPStrategy) and type(trainer.strategy).__name__ != "DeepSpeedStrategy"
+        if not (is_ddp or is_sharded(trainer)):
             return
         even_evaluations(trainer, patches)
         if self._fitting:
@@ -165,9 +158,15 @@ class Session:
             options = {"restarted": member.restarted, "replay": settings.replay_batches}
             path, shown = files.path_of(found), files.shown(found)
             self._resume = Resume(trainer, path, self._phases, self._patches, shown=shown, **options)
+            if is_sharded(trainer):
+                self._patches.around(
+                    trainer.strategy, "load_checkpoint", partial(_sharded_checkpoints().load, trainer, path)
+                )
         prepare_data()
         self._logbook = Logbook(trainer, member.folder, self._patches)
         self._logbook.open(member.loggers, restarted=member.restarted, resumes=found is not None)
+        if found:
+            self._logbook.mute_until(internals.run_stage(trainer))
 
     def _note_optimizer_settings(self) -> None:
         groups = [(optimizer, group) for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
@@ -180,11 +179,23 @@ class Session:
     def _place(self) -> Place:
         trainer = self._trainer
         if not internals.uses_process_groups(trainer):
-            return Place(0, 1, None)
+            return Place(0, 1, None, self._scheduler())
         strategy: Any = trainer.strategy
         strategy.set_world_ranks()  # a spawned rank does not know its own yet
         cluster = strategy.cluster_environment
-        return Place(trainer.global_rank, trainer.world_size, (cluster.main_address, cluster.main_port))
+        return Place(
+            trainer.global_rank, trainer.world_size, (cluster.main_address, cluster.main_port), self._scheduler()
+        )
+
+    def _scheduler(self) -> Slurm | None:
+        trainer, cluster = self._trainer, internals.cluster_environment(self._trainer)
+        if not isinstance(cluster, SLURMEnvironment) or "SLURM_NTASKS" not in os.environ:
+            return None
+        check_tasks(trainer.num_devices, trainer.num_nodes, os.environ)
+        if trainer.world_size != int(os.environ["SLURM_NTASKS"]):  # each task has a Trainer of its own
+            return None
+        requeue_signal = cluster.requeue_signal if cluster.auto_requeue else None
+        return Slurm(SlurmSettings(requeue_signal, getattr(trainer.strategy, "_max_restarts", 3)))
 
     def _choose_run(self) -> RunChoice:
         trainer, settings = self._trainer, self._settings
@@ -194,35 +205,34 @@ class Session:
                 None, lambda _: RunFolder(earlier.path, earlier.url)
             )  # a test belongs to the fit before it
         model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
-        facts = [model.hparams, datamodule and datamodule.hparams, internals.requested_checkpoint()]
+        facts = [model.hparams, datamodule and datamodule.hparams]
         kind = "fit" if self._fitting else "evaluation"
-        identity = identify(invocation.command(), kind, find_call_site(), model, facts, settings.run_name)
+        identity = identify(
+            invocation.command(),
+            kind,
+            find_call_site(),
+            model,
+            facts,
+            settings.run_name,
+            internals.requested_checkpoint(),
+        )
         return RunChoice(identity, partial(RunFolder.open, root, identity.name, resume=settings.resume))
-
-    def _device_is_busy(self) -> bool:
-        """On a GPU a rank waits for others wherever it next reads a tensor, which its stack does not show."""
-        device = self._trainer.strategy.root_device
-        if device.type != "cuda" or not torch.cuda.is_initialized():
-            return False
-        try:
-            return not torch.cuda.default_stream(device).query()
-        except RuntimeError:  # a broken context, which the training thread is about to report
-            return False
 
     def _start_recording(self) -> None:
         """Not earlier: a learning rate finder trains and then takes it all back, and the optimizers must exist."""
         trainer, patches = self._trainer, self._patches
         if self._resume:
             self._resume.finish_loading()
-        if reason := _why_state_cannot_be_saved(trainer):
+        if reason := why_state_cannot_be_saved(trainer, is_set_up=True):
             self._response.saves = False
             if trainer.is_global_zero:
                 say(f"watching only: {reason}, so a failure is named but nothing is saved or resumed.")
             return
-        state = TrainerState(trainer, self._initial_seed, self._logbook, self._books)
+        shards = _sharded_checkpoints().sharded_state_of(trainer) if is_sharded(trainer) else None
+        state = TrainerState(trainer, self._initial_seed, self._logbook, self._books, self._queue, shards)
         state.optimizer_settings = self._optimizer_settings
         self.recorder = recorder = Recorder(state, self._phases, self._bookmarks, self._slots, patches)
-        self._rescue.capture_shard, self._phases.before_risk = recorder.capture_shard, recorder.before_risk
+        self._rescue.saver, self._phases.before_risk = self._make_saver(recorder), recorder.before_risk
         if self._resume:
             patches.around(trainer.fit_loop, "run", partial(self._resume.run, recorder))
         else:
@@ -230,6 +240,23 @@ class Session:
         patches.before(trainer.fit_loop, "advance", self._begin_precautions)
         patches.after(trainer.fit_loop, "on_advance_end", self._books.log)
         patches.around(trainer.fit_loop, "on_run_end", self._end_training)
+
+    def _make_saver(self, recorder: Recorder) -> Saver:
+        trainer, state, board = self._trainer, recorder.state, self._membership.board
+        common = board, self._bookmarks, self._slots, self._membership.folder.checkpoints
+        if state.shards or self._slots.sharded:
+            self._rescue.time_to_offer += 10 * estimated_cost(3 * state.size())
+        if state.shards is None:
+            return ReplicaSaver(*common, state.assemble, recorder.capture_shard)
+        from lightning_resilience.checkpoint.sharded_saver import ShardedSaver
+
+        own = [state.shards.role() * (rank == board.rank) for rank in range(board.world_size)]
+        roles = from_all_ranks(own, state.device, torch.distributed.ReduceOp.SUM)
+        alias = "state_dict" if isinstance(trainer.strategy, ModelParallelStrategy) else None  # where it looks
+        describe = partial(_sharded_checkpoints().describe, state, state.shards)
+        saver = ShardedSaver(*common, describe, roles, alias, self._phases.deadlines.of("checkpoint").limit)
+        recorder.take_snapshot = saver.keep
+        return saver
 
     def _begin_precautions(self) -> None:
         recorder, settings, attempts = self.recorder, self._settings, self._books.attempts
@@ -243,9 +270,11 @@ class Session:
             end=now + settings.seconds_left,
             failures=max(len(attempts) - 1, 0),
             seconds_run=attempts[-1].wall if attempts else 0.0,
+            takes_snapshots=recorder.take_snapshot is not None or self._slots.sharded,
         )
-        watchdog = self._response.watchdog
-        recorder.precautions = Precautions(self._tools, watchdog, recorder, schedule, settings.every_n_train_steps)
+        assert self._rescue.saver is not None
+        parts = self._response.watchdog, self._bookmarks, self._rescue.saver, self._membership.folder
+        recorder.precautions = Precautions(*parts, recorder, schedule, settings.every_n_train_steps)
 
     def _end_training(self, original: Callable[[], None]) -> None:
         """A restart runs the whole script again, and must not train again what is finished."""
@@ -253,10 +282,10 @@ class Session:
         member = self._membership
         if precautions := self.recorder.precautions:
             with self.recorder.saving():  # or it might put a checkpoint into a folder that has been cleared
-                precautions.finish(threading.TIMEOUT_MAX)
+                precautions.finish(with_upload=False)
         self.recorder.precautions = None
         self._books.end_training()
-        if member.supervisor.restarts and member.supervisor.store_address:
+        if member.supervisor.restarts and member.supervisor.remembers:
             with self._phases.nested("checkpoint", self._phases.deadlines.of("checkpoint")):
                 self.recorder.take("finished")
                 outcome = self._rescue.save(
@@ -266,10 +295,6 @@ class Session:
             if outcome.problem and self._trainer.is_global_zero:
                 say(f"the finished training could not be saved ({outcome.problem}), so a restart would repeat it.")
         original()
-
-    def _assemble(self, holding: Holding) -> tuple[dict[str, Any], list[str]]:
-        assert self.recorder is not None
-        return self.recorder.state.assemble(holding)
 
     def _finish(self) -> None:
         member = self._membership

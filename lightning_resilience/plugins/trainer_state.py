@@ -1,21 +1,24 @@
 """Reads a Trainer's state into a bookmark, and builds a Lightning checkpoint from one."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from lightning_resilience import plain
 from lightning_resilience.checkpoint import loader_states, optimizer_shards, rng
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Holding
 from lightning_resilience.checkpoint.changes import Changes, PendingGradients
-from lightning_resilience.checkpoint.data_position import Milestones, generators_of, shares_one_order
+from lightning_resilience.checkpoint.data_position import Milestones, generators_of, samples_per_batch
+from lightning_resilience.checkpoint.device_queue import DeviceQueue
+from lightning_resilience.checkpoint.host_side import HostSide
 from lightning_resilience.checkpoint.model_state import ModelState, apply_to_state_dict
 from lightning_resilience.checkpoint.modes import Modes
 from lightning_resilience.plugins import internals
@@ -24,6 +27,9 @@ from lightning_resilience.plugins.logbook import Logbook
 from lightning_resilience.sync.buffers import BufferSyncer
 from lightning_resilience.watch.memory import tightest_memory
 from lightning_resilience.watch.torch_private import has_live_workers, no_collectives
+
+if TYPE_CHECKING:
+    from lightning_resilience.checkpoint.sharded_state import ShardedState
 
 
 def _overrides(callback: pl.Callback, hook: str) -> bool:
@@ -43,7 +49,16 @@ def stateful_modules(trainer: pl.Trainer) -> dict[str, nn.Module]:
 
 
 class TrainerState:
-    def __init__(self, trainer: pl.Trainer, initial_seed: int, logbook: Logbook, books: Bookkeeping) -> None:
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        initial_seed: int,
+        logbook: Logbook,
+        books: Bookkeeping,
+        queue: DeviceQueue,
+        shards: "ShardedState | None",
+    ) -> None:
+        self.queue, self.shards = queue, shards
         self.trainer, self.logbook, self.books = trainer, logbook, books
         #: The optimizers' settings as the script gave them when the run began.
         self.optimizer_settings: list[dict[str, str]] = []
@@ -56,7 +71,7 @@ class TrainerState:
         model = trainer.lightning_module
         self.model_state = ModelState(stateful_modules(trainer))
         self.modes = Modes(model)
-        self.changes = Changes(model)
+        self.changes = Changes(model, self.local_weights)
         self.gradients = PendingGradients()
         self.progress = internals.Progress(trainer)
         self.milestones = Milestones(self.device, partial(internals.train_loaders, trainer))
@@ -71,18 +86,25 @@ class TrainerState:
         ]
         self._buffer_syncer: BufferSyncer | None = getattr(trainer.strategy, "_buffer_syncer", None)
         self._generators: list[torch.Generator] = []
-        self._shares_one_order = False
+        self._samples_per_batch: int | None = None
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
         model = self.trainer.strategy.model
         return model if isinstance(model, DistributedDataParallel) else None
 
+    def local_weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        return self.shards.local_weights() if self.shards else self.trainer.lightning_module.named_parameters()
+
+    def optimizer_state_at(self, bookmark: Bookmark) -> Callable[[Optimizer], Any]:
+        host_side = bookmark.shared["host side"]
+        return host_side.state_of if host_side else optimizer_shards.own_state
+
     def rescan(self) -> None:
         self.model_state.rescan()
         self.modes.rescan()
         self._generators = generators_of(self._all_loaders())
-        self._shares_one_order = shares_one_order(internals.train_loaders(self.trainer))
+        self._samples_per_batch = samples_per_batch(internals.train_loaders(self.trainer))
 
     def _all_loaders(self) -> list[Any]:
         return internals.train_loaders(self.trainer) + (internals.validation_loaders(self.trainer) or [])
@@ -168,7 +190,7 @@ class TrainerState:
             "useful_seconds": self.books.useful_seconds,
             "changing": self.changes.known(),
             "saver": trainer.global_rank,
-            "shares_one_order": self._shares_one_order,
+            "samples_per_batch": self._samples_per_batch,
             "optimizer_settings": self.optimizer_settings,
             "modes": self.modes.capture(),
             "gradient_order": self.gradient_order,
@@ -180,46 +202,65 @@ class TrainerState:
             "progress": self.progress.capture(),
             "small": self.capture_small(),
             "restless weights": self.changes.copy_restless_weights(),
+            "host side": HostSide.capture(trainer.optimizers) if self.queue.runs_behind else None,
             "accumulating": self.gradients.at_bookmark(trainer.optimizers),
             "write counts": self.changes.write_counts(),
         }
 
-    def assemble(self, holding: Holding) -> tuple[dict[str, Any], list[str]]:
+    @contextmanager
+    def assemble(self, holding: Holding) -> Iterator[tuple[dict[str, Any], list[str]]]:
         """The checkpoint of a holding, and what in it may be inexact. Runs on a thread other than training's."""
         if holding.copy is not None:
-            return dict(holding.copy["checkpoint"]), list(holding.copy["differences"])
-        with self._side_stream():
+            yield dict(holding.copy["checkpoint"]), list(holding.copy["differences"])
+            return
+        with self.queue.aside():
             checkpoint, differences = self._from_live_weights(holding.bookmark)
             fits = self.device.type != "cpu" and 2 * self.size() < tightest_memory().free
-            return plain.copy_to_host(checkpoint) if fits else checkpoint, differences
+            yield plain.copy_to_host(checkpoint) if fits else checkpoint, differences
+
+    @contextmanager
+    def sparing_random_numbers(self) -> Iterator[None]:
+        """Around the save hooks that run in a healthy job."""
+        random_state = rng.capture(self.device, [])
+        try:
+            yield
+        finally:
+            rng.restore(random_state, self.device, [])
 
     def copy(self, bookmark: Bookmark, spare: dict[object, list[torch.Tensor]]) -> Holding:
-        """The whole checkpoint in host memory. The hooks that this runs must not disturb the random numbers."""
-        random_state = rng.capture(self.device, [])
-        checkpoint, differences = self._from_live_weights(bookmark)
-        rng.restore(random_state, self.device, [])
-        return Holding(bookmark, {"checkpoint": plain.copy_to_host(checkpoint, spare), "differences": differences})
+        """The whole checkpoint in host memory."""
+        with self.sparing_random_numbers():
+            checkpoint, differences = self._from_live_weights(bookmark)
+        # These never change, and may be a whole model or data set.
+        constants = {key: checkpoint.pop(key) for key in list(checkpoint) if key.endswith("hyper_parameters")}
+        return Holding(
+            bookmark, {"checkpoint": plain.copy_to_host(checkpoint, spare) | constants, "differences": differences}
+        )
 
     def size(self) -> int:
         model = self.trainer.lightning_module
         states = [list(optimizer.state.values()) for optimizer in self.trainer.optimizers]
-        return plain.tensor_bytes([list(model.parameters()), list(model.buffers()), states])
-
-    def _side_stream(self) -> AbstractContextManager[object]:
-        """Training's own stream may be stuck behind a collective."""
-        return torch.cuda.stream(torch.cuda.Stream(self.device)) if self.device.type == "cuda" else nullcontext()
+        return plain.tensor_bytes([[weight for _, weight in self.local_weights()], list(model.buffers()), states])
 
     def _from_live_weights(self, bookmark: Bookmark) -> tuple[dict[str, Any], list[str]]:
-        trainer, shared = self.trainer, bookmark.shared
-        model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
-        small = plain.snapshot(shared["small"])  # the hooks below may change what they are given
+        trainer, shared, state_of = self.trainer, bookmark.shared, self.optimizer_state_at(bookmark)
         with no_collectives():
             state_dict = trainer.strategy.lightning_module_state_dict()
         apply_to_state_dict(plain.loads(bookmark.local), state_dict)
         state_dict.update((name, weight) for name, weight in shared["restless weights"].items() if name in state_dict)
-        optimizer_states = [optimizer_shards.shared_state_dict(optimizer) for optimizer in trainer.optimizers]
-        for state, groups in zip(optimizer_states, small["param_groups"], strict=False):
+        states = [
+            optimizer_shards.shared_state_dict(optimizer, state_of(optimizer)) for optimizer in trainer.optimizers
+        ]
+        for state, groups in zip(states, plain.snapshot(shared["small"]["param_groups"]), strict=False):
             state["param_groups"] = [live | saved for live, saved in zip(state["param_groups"], groups, strict=False)]
+        return self.around_weights(bookmark, state_dict, states)
+
+    def around_weights(
+        self, bookmark: Bookmark, state_dict: dict[str, Any], optimizer_states: list[dict[str, Any]]
+    ) -> tuple[dict[str, Any], list[str]]:
+        trainer, shared = self.trainer, bookmark.shared
+        model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
+        small = plain.snapshot(shared["small"])  # the hooks below may change what they are given
         checkpoint = {
             "epoch": shared["epoch"],
             "global_step": bookmark.step,
@@ -236,7 +277,8 @@ class TrainerState:
             if state:
                 checkpoint[type(owner).__qualname__] = state
         differences = self._run_save_hooks(checkpoint)
-        if unrecorded := self.changes.unrecorded(shared["write counts"], shared["restless weights"]):
+        counts = [] if self.queue.runs_behind else shared["write counts"]  # those count an update as it is queued
+        if unrecorded := self.changes.unrecorded(counts, shared["restless weights"]):
             more = f" and {len(unrecorded) - 1} more" if len(unrecorded) > 1 else ""
             differences.append(f"{unrecorded[0]}{more} changed after the step was finished")
         differences += [

@@ -139,6 +139,10 @@ class BufferSyncer:
         elif self._memory.samples:
             self._sync_everything()
 
+    def make_equal(self) -> None:
+        self._send(self._names)
+        self._memory.contents = self._fingerprints(self._names) if self._policy == "auto" else {}
+
     def follow(self, rank: int) -> None:
         self._memory.source = rank
 

@@ -11,6 +11,10 @@ if TYPE_CHECKING:  # it imports torch, which `fetch` does without
     from lightning_resilience.watch.store import StoreLink
 
 
+# A request that takes over half a second counts as a store that does not answer.
+_KEYS_PER_REQUEST = 256
+
+
 def polls(seconds: float) -> Iterator[float]:
     """Yield the time waited so far, often at first, until `seconds` have passed outside of suspensions."""
     waited = 0.0
@@ -24,13 +28,23 @@ def polls(seconds: float) -> Iterator[float]:
 class Board:
     """Ranks of one host talk through their `Node`, which no rank's death takes away; hosts talk through the store."""
 
-    def __init__(self, rank: int, world_size: int, node: Node, token: str, store: "StoreLink | None") -> None:
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        node: Node,
+        token: str,
+        store: "StoreLink | None",
+        leaders: Sequence[int] = (0,),
+    ) -> None:
         self.rank = rank
         self.world_size = world_size
         self.node = node
         #: None when the job has one host.
         self.store = store if len(node.processes) < world_size else None
         self.token = token
+        #: The first rank of each host.
+        self.leaders = leaders
 
     def store_key(self, key: str) -> str:
         return f"{self.token}/{key}"
@@ -64,8 +78,10 @@ class Board:
         found = {key: value for key in keys if (value := self.node.read(key))}
         remote = [key for key in keys if key not in found]
         if self.store and remote:
-            values = self.store.get([self.store_key(key) for key in remote]) or []
-            found.update((key, value) for key, value in zip(remote, values, strict=False) if value)
+            for start in range(0, len(remote), _KEYS_PER_REQUEST):
+                some = remote[start : start + _KEYS_PER_REQUEST]
+                values = self.store.get([self.store_key(key) for key in some]) or []
+                found.update((key, value) for key, value in zip(some, values, strict=False) if value)
         return found
 
     def collect(self, topic: str, ranks: Sequence[int]) -> dict[int, bytes]:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
@@ -14,7 +15,7 @@ TIME_TO_RAISE = 0.7
 _TIME_TO_ANSWER = 1.2
 _TIME_FOR_OTHER_HOSTS = 0.5
 _TIME_TO_ANSWER_IF_LATE = 0.6
-_TIME_TO_JUDGE = 4.0
+_TIME_TO_JUDGE, _TIME_FOR_EACH_RANK = 4.0, 0.002
 
 
 class Finding(NamedTuple):
@@ -45,7 +46,15 @@ def inquire(board: Board, alarm: Alarm, own: Evidence) -> Finding:
         board.put_once(f"evidence.{board.rank}", own.encode())
     if board.claim_on_node("examiner"):
         _examine_absent(board, alarm)
-    return Finding.decode(board.agree("finding", lambda: _find(board, alarm).encode(), _TIME_TO_JUDGE))
+    return Finding.decode(board.agree("finding", lambda: _find(board, alarm).encode(), _time_to_judge(board)))
+
+
+def _time_to_judge(board: Board) -> float:
+    return _TIME_TO_JUDGE + board.world_size * _TIME_FOR_EACH_RANK
+
+
+def with_overview(board: Board, incident: Incident) -> Incident:
+    return replace(incident, ranks=json.loads(board.get("overview") or b"[]"))
 
 
 def _examine_absent(board: Board, alarm: Alarm) -> None:
@@ -73,8 +82,13 @@ def _examine(board: Board, rank: int) -> None:
 def _find(board: Board, alarm: Alarm) -> Finding:
     ranks = range(board.world_size)
     found: dict[int, bytes] = {}
-    for _ in polls(_TIME_TO_ANSWER + _TIME_FOR_OTHER_HOSTS):
-        found |= board.collect("evidence", [rank for rank in ranks if rank not in found])
+    last_news = 0.0
+    for waited in polls(_time_to_judge(board) - _TIME_FOR_OTHER_HOSTS):
+        if news := board.collect("evidence", [rank for rank in ranks if rank not in found]):
+            found, last_news = found | news, waited
+        # A large job's evidence takes longer to pass through the store, but keeps coming.
+        if waited > max(_TIME_TO_ANSWER, last_news) + _TIME_FOR_OTHER_HOSTS:
+            break
         store_is_lost = board.store is not None and board.store.lost
         if all(rank in found for rank in (board.node.processes if store_is_lost else ranks)):
             break
@@ -82,8 +96,9 @@ def _find(board: Board, alarm: Alarm) -> Finding:
     lost_store_host = 0 if board.store and not board.store.answers else None
     incident = judge(alarm, evidence, world_size=board.world_size, now=time.time(), lost_store_host=lost_store_host)
     present = [rank for rank in evidence if rank.condition != "finished"]
+    board.put("overview", json.dumps(incident.ranks).encode())  # apart, since every rank reads the finding
     return Finding(
-        incident,
+        replace(incident, ranks=[]),
         responsive=[rank.rank for rank in evidence if rank.condition == "responsive"] or [board.rank],
         newest_bookmark=max(rank.bookmark for rank in evidence),
         oldest_left_bookmark=min((rank.bookmark for rank in present if rank.condition != "responsive"), default=None),

@@ -66,8 +66,8 @@ class Phases:
         self.step = step
         self._publish()
 
-    def note_bookmark(self, serial: int) -> None:
-        self._bookmark = serial
+    def note_bookmark(self, serial: int, step: int) -> None:
+        self._bookmark, self.step = serial, step
         self._publish()
 
     @contextmanager

@@ -74,12 +74,15 @@ def call_roll(
     nodes: dict[object, dict[int, Any]] = {}
     for rank, answer in answers.items():
         nodes.setdefault(answer["node"], {})[rank] = answer["process"]
+    notice = notice | {"leaders": sorted(map(min, nodes.values()))}
     for rank, answer in answers.items():
         welcome = {"token": own.token, "nonce": answer["nonce"], "processes": nodes[answer["node"]], "notice": notice}
         store.put(f"welcome/{rank}", json.dumps(welcome).encode())
     store.put("roll-closed", own.token.encode())
     store.get(["roll"])  # returns once the store has taken the welcomes
-    return own._replace(processes={rank: ProcessId(*ids) for rank, ids in nodes[answers[0]["node"]].items()})
+    return own._replace(
+        notice=notice, processes={rank: ProcessId(*ids) for rank, ids in nodes[answers[0]["node"]].items()}
+    )
 
 
 def answer_roll(store: StoreLink, rank: int, seconds: float, known: Mapping[int, ProcessId], name: str) -> Roll:

@@ -62,6 +62,12 @@ def reduces_next_backward(model: DistributedDataParallel) -> bool:
     return in_world and model.require_backward_grad_sync and not model._comm_hooks and not model._use_python_reducer
 
 
+def abort_process_groups() -> None:
+    """All at once, since one group's abort may wait for another's."""
+    with suppress(RuntimeError, ValueError, AssertionError):
+        distributed_c10d._abort_process_group()
+
+
 def default_store() -> Any:
     return distributed_c10d._get_default_store()
 

@@ -55,7 +55,7 @@ class Watchdog:
         on_alarm: Callable[[Alarm], None],
         on_concern: Callable[[Concern], None],
     ) -> None:
-        self.own = Stopwatch()
+        self.own, self.board = Stopwatch(), board
         self.training_thread = threading.get_ident()
         self._board, self._node, self._rank = board, board.node, board.rank
         self._device_is_busy = device_is_busy

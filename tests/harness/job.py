@@ -63,10 +63,11 @@ class Job:
         self.arguments, self.stdin = options.pop("arguments", ["train.py"]), options.pop("stdin", None)
         self.options = options
         folder.mkdir()
-        shutil.copy(_HERE / "toy.py", folder)
+        for helper in ("toy.py", "sharded.py"):
+            shutil.copy(_HERE / helper, folder)
         (folder / "train.py").write_text("from toy import *\n" + textwrap.dedent(script).lstrip("\n") + "\n")
 
-    def start(self):
+    def environment(self):
         settings = {"use": self.use, "ranks": self.ranks, "folder": str(self.folder), **self.options}
         env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "LIGHTNING_RES"))}
         env |= {"TOY": json.dumps(settings), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -74,7 +75,10 @@ class Job:
             "LIGHTNING_RESILIENCE_SCRATCH": str(self._scratch(0)),
             "LIGHTNING_RESILIENCE_CACHE": str(self.folder / "cache"),
         }
-        env |= self.env
+        return env | self.env
+
+    def start(self):
+        env = self.environment()
         if self.launcher == "hosts":
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(self.ranks)}
             self.processes = [

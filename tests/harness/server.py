@@ -104,6 +104,9 @@ def clean_up(patience):
 
 def become(address, request):
     os.setpgid(0, request.get("group", 0))
+    for kind in ("net", "uts", "mnt") if request.get("host") else ():
+        with open(f"/proc/{request['host']}/ns/{kind}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
@@ -143,7 +146,7 @@ def keep_children_warm(address, request):
     def start(command, env, own_group=False):
         arguments = [argument for argument in command[1:] if argument != "-u"]
         changes = {"arguments": arguments, "env": env, "cwd": os.getcwd(), "group": 0 if own_group else os.getpgrp()}
-        return WarmProcess(address, log=request["log"], cold=False, **changes)
+        return WarmProcess(address, log=request["log"], cold=False, host=request.get("host"), **changes)
 
     launcher = sys.modules["lightning.pytorch.strategies.launchers.subprocess_script"]
     launcher.subprocess = SimpleNamespace(Popen=lambda command, env, cwd: start(command, env))
@@ -192,6 +195,8 @@ if __name__ == "__main__":
     import s3fs  # noqa: F401
     import sklearn.datasets  # noqa: F401
     import torch._dynamo
+    import torch.distributed.checkpoint
+    import torch.distributed.fsdp
     import torch.distributed.optim
     import torch.distributed.run
     import torch.utils.tensorboard  # noqa: F401

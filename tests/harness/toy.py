@@ -16,12 +16,16 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_resilience import ResilienceCallback, ResilientDDP, Timeouts, phase  # noqa: F401
+from lightning_resilience.checkpoint import schedule
 from lightning_resilience.testing import FaultInjector
 
 SETTINGS = json.loads(os.environ["TOY"])
 FOLDER = Path(SETTINGS["folder"])
-RANK = int(os.environ.get("LOCAL_RANK", 0))
+RANK = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK", 0))
+RANK += int(os.environ.get("NODE_RANK", 0)) * SETTINGS["ranks"] // 2  # a test has at most two nodes
 BATCHES, EPOCHS, BATCH_SIZE = 6, 3, 8
+if not SETTINGS.get("timed_saves"):  # or what a test finds on disk would depend on the machine's speed
+    schedule._SHORTEST_INTERVAL = schedule._SHORTEST_SNAPSHOT_INTERVAL = schedule._LEAST_WORK_AT_RISK = float("inf")
 
 
 def record(event, at=None, value=None):
@@ -53,7 +57,8 @@ def wait_until_saved(step):
 
 
 def digest(tensors):
-    contents = b"".join(t.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for t in tensors)
+    local = (getattr(tensor, "_local_tensor", tensor).detach().cpu().reshape(-1) for tensor in tensors)
+    contents = b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in local if tensor.numel())
     return hashlib.sha256(contents).hexdigest()[:16]
 
 
@@ -204,9 +209,10 @@ def fit(model_class=Toy, ckpt_path=None, name="end", **arguments):
         pl.seed_everything(0, verbose=False)
     model, trainer = model_class(), make_trainer(**arguments)
     trainer.fit(model, ckpt_path=ckpt_path)
-    moments = [
-        value for optimizer in trainer.optimizers for state in optimizer.state.values() for value in state.values()
-    ]
+    for module in model.modules():  # FSDP2 leaves some weights gathered after an evaluation
+        getattr(module, "reshard", int)()
+    states = [optimizer.state.get(weight) or {} for optimizer in trainer.optimizers for weight in model.parameters()]
+    moments = [state[name] for state in states for name in sorted(state)]
     final = {
         "step": trainer.global_step,
         "parameters": digest(model.parameters()),

@@ -28,3 +28,10 @@ def test_uneven_shards_finish_with_the_shortest_or_the_longest(job):
     for policy, steps in (("stop", 26), ("join", 30)):
         run = example(job, "uneven_shards.py", "--uneven-batches", policy)
         assert f"finished at step {steps}" in run.output and "rank 0: 15; rank 1: 13" in run.said
+
+
+def test_a_pipelines_slow_first_step_passes_and_a_stage_that_hangs_later_is_named(job):
+    clean, run = example(job, "pipeline.py"), example(job, "pipeline.py", "--hang")
+    ends = [sorted(line for line in found.output.splitlines() if "ends with" in line) for found in (clean, run)]
+    assert (clean.verdicts, run.verdicts, len(ends[0])) == ([], [("hang", [1])], 2)
+    assert ends[0] == ends[1] and "resuming at step 20." in run.said

@@ -111,7 +111,8 @@ def test_the_world_size_and_the_length_may_change_and_no_sample_is_skipped(job):
                 self.save_hyperparameters(options)
                 self.hparams.lr = 0.01
             def train_dataloader(self):
-                return DataLoader(torch.utils.data.Subset(Points(12), range(96)), BATCH_SIZE, shuffle=True)
+                size = {1: 16, 2: 8, 3: 4}[SETTINGS["ranks"]]
+                return DataLoader(torch.utils.data.Subset(Points(12), range(96)), size, shuffle=True)
             def on_train_batch_end(self, outputs, batch, batch_idx):
                 record("samples", self.current_epoch, batch[2].tolist())
         options = parser.parse_args()
@@ -143,6 +144,16 @@ def test_a_named_run_warns_of_a_changed_optimizer_and_loads_any_hyperparameter(j
     run.env["MOMENTUM"] = "0.5"
     assert (run.run().status, run.batches_redone) == (0, 0)
     assert "optimizer has changed (momentum is now 0.5 and was 0.9), but the run goes on" in run.said
+
+
+def test_a_restart_overlooks_a_last_checkpoint_that_has_appeared_since(job, unbroken):
+    script = """
+        last = FOLDER / "last.ckpt"
+        save = At("on_train_epoch_end", lambda trainer: trainer.save_checkpoint(last))
+        fit(ckpt_path=last if last.exists() else None, callbacks=[save])
+    """
+    run = job(script, faults=[fault("kill", 1, 10)]).run()
+    assert (run.results(), run.batches_redone) == (unbroken(run), 0)
 
 
 def test_a_users_checkpoint_is_the_start_and_ours_wins_after_a_restart(job, unbroken):

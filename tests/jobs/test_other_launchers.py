@@ -104,12 +104,11 @@ WATCHED_ONLY = {
         state = PostLocalSGDState(None, None, start_localSGD_iter=2)
         fit(ddp={"ddp_comm_state": state, "ddp_comm_hook": post_localSGD_hook, "model_averaging_period": 4})
     """,
-    "ZeroRedundancyOptimizer": """
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-        class Model(Toy):
-            def configure_optimizers(self):
-                return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam)
-        fit(Model)
+    "DDP does not keep all ranks' weights equal": """
+        class Unwrapped(pl.strategies.DDPStrategy):
+            def configure_ddp(self):
+                pass
+        fit(strategy=Unwrapped())
     """,
     "Sharded keeps its state in its own way": """
         class Sharded(pl.strategies.DDPStrategy):

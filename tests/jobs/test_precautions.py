@@ -71,7 +71,9 @@ def test_an_interval_in_seconds(job, unbroken, options):
 
 
 def test_work_that_is_worth_it_is_saved_before_an_evaluation(job, unbroken):
-    run = job(WIPE_OUT + "fit(callbacks=[pause(1.5, 4), wipe_out(6, 'on_validation_batch_end')])").run()
+    run = job(
+        WIPE_OUT + "fit(callbacks=[pause(1.5, 4), wipe_out(6, 'on_validation_batch_end')])", timed_saves=True
+    ).run()
     assert (run.results(), run.batches_redone, run.attempts) == (unbroken(run), 0, 2)
 
 
@@ -79,9 +81,9 @@ def test_and_before_work_on_rank_zero(job, unbroken):
     script = """
 from lightning_resilience import run_on_rank_zero
 work = At("on_train_batch_start", lambda trainer: run_on_rank_zero(wait_until_saved, 3), step=3)
-fit(callbacks=[pause(1.5, 2), work, wipe_out(3)])
+fit(callbacks=[pause(1.5, 1), work, wipe_out(3)])
 """
-    run = job(WIPE_OUT + script).run()
+    run = job(WIPE_OUT + script, timed_saves=True).run()
     assert (run.results(), run.batches_redone, run.attempts) == (unbroken(run), 0, 2)
 
 
@@ -136,6 +138,7 @@ def test_a_failing_save_is_said_once_and_training_goes_on(job, unbroken):
 def test_a_kill_in_the_middle_of_a_save_loses_nothing_that_was_saved(job, unbroken):
     script = """
         class Bomb:
+            __deepcopy__ = lambda self, _: self
             def __reduce__(self):
                 if first_time():
                     os.kill(os.getpid(), 9)

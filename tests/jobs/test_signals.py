@@ -14,7 +14,8 @@ PACED = """
         def train_dataloader(self):
             return DataLoader(Points(), BATCH_SIZE, shuffle=True, num_workers=1)
     try:
-        fit(Model, callbacks=[At("on_train_batch_start", lambda trainer: gate(), step=8)])
+        wait = At("on_train_batch_start", lambda trainer: gate(), step=8)
+        fit(Model, callbacks=[wait], callback={"replay_batches": True})
     finally:
         record("finally")
 """

@@ -37,6 +37,23 @@ def test_with_s3_down_a_restart_uses_the_local_copy_and_the_agent_uploads_at_the
     assert len(s3.keys(".ckpt")) == 1 and len([key for key in s3.keys(".json") if "incidents" in key]) == 2
 
 
+def test_a_job_that_is_under_way_outlasts_an_outage(job, s3):
+    script = ON_S3.replace("fit(", "trainer = fit(callbacks=[At('on_train_batch_start', lambda _: gate(), step=7)], ")
+    run = job(script + "\ntrainer.test(Toy())", faults=[fault("kill", 1, 8)]).start().wait_for("gate")
+    s3.door = lambda request: "403 Forbidden"
+    run.open_gate()
+    assert (run.wait().status, run.attempts, run.batches_redone) == (0, 3, 0)
+
+
+def test_a_working_copy_does_not_revive_a_run_that_was_deleted_and_begun_again(job, s3):
+    run = job(ON_S3, use="callback", faults=[fault("kill", 1, 14)]).run()
+    for key in s3.keys(""):
+        s3.client.delete_object(Bucket="bucket", Key=key)
+    run.options["faults"], run.env = [fault("kill", 1, 4)], {"LIGHTNING_RESILIENCE_CACHE": str(run.folder / "other")}
+    run.run().env = {}
+    assert run.run().status == 0 and "resuming at step 4" in run.said
+
+
 @pytest.mark.parametrize("url", ["s3://no-such-bucket/runs", "nonsense://runs"])
 def test_a_url_that_cannot_be_written_is_refused_before_training(job, s3, url):
     run = job(f"fit(callback={{'dirpath': {url!r}}})").run()

@@ -78,6 +78,14 @@ def test_only_the_world_size_and_the_length_are_left_out_of_a_runs_identity(comm
     assert without_free_options(command.split()) == kept.split()
 
 
+def test_a_copy_that_is_written_later_shares_nothing_with_training():
+    state = {"counter": np.zeros(1), "weights": torch.zeros(50_000)}
+    first = plain.copy_to_host(state, {})
+    state["counter"] += 1
+    assert first["counter"] == 0
+    assert plain.copy_to_host(state, plain.host_tensors(first))["weights"] is first["weights"]
+
+
 def test_a_loaders_state_survives_as_plain_data():
     state = {1: (np.arange(3), np.float32(2)), "b": [torch.ones(2), None, {3}]}
     assert repr(plain.unpack_tree(plain.loads(plain.dumps(plain.pack_tree(state))))) == repr(state)

@@ -3,7 +3,9 @@
 import csv
 import io
 import itertools
+import json
 import os
+import secrets
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +18,7 @@ from lightning_resilience.patches import Patches
 
 _EVENT = struct.Struct("<QIxd")  # a record's length, that length's checksum, and the event's first field: its time
 _EVENT_FRAME_BYTES = 16
+_MARK = ".resilience"
 
 
 def identity_of(logger: object) -> dict[str, Any] | None:
@@ -49,8 +52,40 @@ def continue_run(logger: Any, identity: dict[str, Any], *, restarted: bool) -> N
         logger._run_id, logger._initialized = run, False
 
 
-def open_files(logger: object, patches: Patches, *, continued: bool) -> None:
-    """On rank 0. From here on, what the logger has saved outlives a kill."""
+def folder_of(logger: object) -> str:
+    return os.path.realpath(logger.log_dir) if isinstance(logger, CSVLogger | TensorBoardLogger) else ""
+
+
+def mark_folder(logger: object) -> str | None:
+    """A version's number may come round again after the user has deleted the logs. This mark does not."""
+    if not isinstance(logger, CSVLogger | TensorBoardLogger) or "://" in logger.log_dir:
+        return None
+    with suppress(OSError):
+        (path := Path(logger.log_dir, _MARK)).parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.write_text(secrets.token_hex(8))
+        return json.dumps([str(path.absolute()), path.read_text()])
+    return None
+
+
+def is_anothers(identity: dict[str, Any]) -> bool:
+    if not identity.get("mark"):
+        return False
+    path, mark = json.loads(identity["mark"])
+    return Path(path).parent.exists() and not (Path(path).exists() and Path(path).read_text() == mark)
+
+
+def mute_writer(logger: object, patches: Patches) -> None:
+    """For what is written through `logger.experiment`."""
+    if isinstance(logger, TensorBoardLogger) and (writer := logger._experiment) is not None:
+        patches.around(writer._get_file_writer(), "add_summary", lambda *_, **__: None)
+
+
+def open_files(logger: object, spare_name: Path, patches: Patches, *, continued: bool) -> None:
+    """On rank 0. From here on, what the logger has saved outlives a kill.
+
+    A script that uses a CSV logger with a fixed version before `fit` deletes its rows. So they get a second name.
+    """
     if isinstance(logger, CSVLogger):
         keep_rows = Patches()
         if continued and logger._experiment is None:
@@ -59,12 +94,42 @@ def open_files(logger: object, patches: Patches, *, continued: bool) -> None:
             keep_rows.around(ExperimentWriter, "_check_log_dir_exists", lambda *_: None)
         writer = logger.experiment
         keep_rows.undo()
-        writer.metrics_keys = writer.metrics_keys or _read_rows(writer)[0]
+        if continued and spare_name.exists() and _size(writer.metrics_file_path) < _size(spare_name):
+            with write_whole(Path(writer.metrics_file_path), durable=False) as file:
+                file.write(spare_name.read_bytes())
+        writer.metrics_keys = _read_rows(writer)[0] or writer.metrics_keys
+        patches.after(writer, "save", lambda: _link(writer, spare_name))
         patches.around(
             writer, "_rewrite_with_new_header", lambda _, keys: _write_rows(writer, keys, _read_rows(writer)[1])
         )
     elif isinstance(logger, TensorBoardLogger) and "://" not in logger.log_dir:  # elsewhere a flush uploads it all
-        patches.after(logger, "save", lambda: logger._experiment.flush() if logger._experiment else None)
+        patches.after(logger, "save", logger.experiment.flush)
+    elif isinstance(logger, MLFlowLogger) and continued and _has_parameters(logger):
+        # It refuses another value for one, even another address in a repr.
+        patches.around(logger, "log_hyperparams", lambda *_, **__: None)
+
+
+def _has_parameters(logger: MLFlowLogger) -> bool:
+    return bool(logger.experiment.get_run(logger.run_id).data.params)
+
+
+def _size(path: str | Path) -> int:
+    with suppress(OSError):
+        return os.path.getsize(path)
+    return 0
+
+
+def _is_linked(writer: Any, spare_name: Path) -> bool:
+    with suppress(OSError):
+        return spare_name.samefile(writer.metrics_file_path)
+    return False
+
+
+def _link(writer: Any, spare_name: Path) -> None:
+    if not _is_linked(writer, spare_name):
+        with suppress(OSError):  # another file system, or a URL
+            spare_name.unlink(missing_ok=True)
+            os.link(writer.metrics_file_path, spare_name)
 
 
 def rows_written(logger: object) -> int:
@@ -81,6 +146,7 @@ def take_back(logger: object, rows: int, time: float, attempt_began: float) -> N
         keys, found = _read_rows(logger.experiment)
         if len(found) > rows:
             _write_rows(logger.experiment, keys, found[:rows])
+            logger.save()  # renews the second name
     elif isinstance(logger, TensorBoardLogger):
         for path in Path(logger.log_dir).glob("events.out.tfevents.*"):
             _cut_events(path, time, attempt_began)

@@ -197,6 +197,16 @@ def validates_by_time(trainer: Trainer) -> Seam | None:
     return Seam(trainer.fit_loop.epoch_loop, "_should_check_val_fx") if by_time else None
 
 
+@contextmanager
+def inside_hook(module: LightningModule, name: str) -> Iterator[None]:
+    """`self.log` refuses to be called from anywhere else."""
+    before, module._current_fx_name = module._current_fx_name, name
+    try:
+        yield
+    finally:
+        module._current_fx_name = before
+
+
 def evaluation_step(loop: Any) -> Seam:
     """Called with the batch, its index, and its loader's index."""
     return Seam(loop, "_evaluation_step")

@@ -1,0 +1,63 @@
+# Two nodes with eight GPUs each. The script has Trainer(strategy=ResilientDDP(), devices=8, num_nodes=2), and keeps
+# its runs under /runs. Each pod's agent restarts its ranks; Kubernetes replaces a pod that is lost.
+apiVersion: v1
+kind: Service
+metadata:
+  name: train
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: train
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimit: 20
+  podFailurePolicy:
+    rules:
+      - action: Ignore # an eviction is no failure
+        onPodConditions:
+          - type: DisruptionTarget
+      - action: FailJob # the agent has given up
+        onExitCodes:
+          operator: In
+          values: [1]
+  template:
+    spec:
+      subdomain: train
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 300 # for the save after SIGTERM
+      containers:
+        - name: train
+          image: your-image
+          command: [python, train.py]
+          env:
+            - name: MASTER_ADDR
+              value: train-0.train
+            - name: MASTER_PORT
+              value: "29500"
+            - name: NODE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+          resources:
+            limits:
+              nvidia.com/gpu: 8
+          volumeMounts:
+            - name: runs
+              mountPath: /runs
+            - name: memory
+              mountPath: /dev/shm
+      volumes:
+        - name: runs
+          persistentVolumeClaim:
+            claimName: runs
+        - name: memory
+          emptyDir:
+            medium: Memory

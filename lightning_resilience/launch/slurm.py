@@ -1,0 +1,159 @@
+"""A rank that `srun` has started: it requeues the job when its time is up, and tells the batch script when to rerun."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_resilience.checkpoint.run_folder import RunFolder
+from lightning_resilience.console import say
+from lightning_resilience.diagnosis.incident import Incident
+from lightning_resilience.files import write_whole
+from lightning_resilience.launch.ending import Ending
+from lightning_resilience.launch.restarts import RestartPolicy
+from lightning_resilience.launch.supervisor import SAME_COMMAND, Pins, Supervisor
+from lightning_resilience.watch.store import StoreLink
+
+#: A folder that all nodes share. The batch script runs `srun` again if it finds the file `again` there.
+LOOP_VARIABLE = "LIGHTNING_RESILIENCE_LOOP"
+_TIME_FOR_SCONTROL = 20
+# `--signal=TERM@N` comes while the job still runs. Only this near its end is a SIGTERM taken for that.
+_NEAR_THE_END = 15 * 60
+
+
+class SlurmSettings(NamedTuple):
+    #: None with `auto_requeue=False`.
+    requeue_signal: int | None
+    max_restarts: int
+
+
+def check_tasks(devices: int, nodes: int, environment: Mapping[str, str]) -> None:
+    """Lightning would wait for ranks that never start, or train on a part of the data."""
+    tasks, ranks = int(environment["SLURM_NTASKS"]), devices * nodes
+    if ranks > 1 and "SLURM_STEP_ID" not in environment:
+        raise ValueError(f"The Trainer expects Slurm to start {ranks} ranks. Put `srun` before the command.")
+    if tasks != ranks and ranks > 1:
+        raise ValueError(
+            f"The Trainer has devices={devices} and num_nodes={nodes}, which makes {ranks} ranks, but Slurm started "
+            f"{tasks}. Use --ntasks-per-node={devices} --nodes={nodes}."
+        )
+
+
+def should_requeue(job: Mapping[str, str], now: float) -> bool:
+    """After a SIGTERM. `job` is what `scontrol show job` says, with times as Unix times."""
+    state, end = job.get("JobState", ""), job.get("EndTime", "")
+    if state in ("PENDING", "REQUEUED", "CANCELLED") or job.get("Restarts") != os.environ.get(
+        "SLURM_RESTART_COUNT", "0"
+    ):
+        return False  # Slurm has done it, or a person has cancelled the job
+    if state in ("TIMEOUT", "PREEMPTED") or job.get("Reason") == "TimeLimit" or job.get("PreemptTime", "").isdecimal():
+        return True
+    return state == "RUNNING" and end.isdecimal() and int(end) - now < _NEAR_THE_END
+
+
+def _scontrol(*arguments: str) -> str:
+    environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+    command = ["scontrol", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=_TIME_FOR_SCONTROL)
+    if done.returncode:
+        raise subprocess.SubprocessError(done.stderr.strip())
+    return done.stdout
+
+
+class _PinFiles:
+    lost = False
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def get(self, keys: Sequence[str]) -> list[bytes]:
+        return [path.read_bytes() if path.exists() else b"" for path in map(self._path, keys)]
+
+    def put(self, key: str, value: bytes) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with write_whole(self._path(key)) as file:
+            file.write(value)
+
+    def _path(self, key: str) -> Path:
+        return self._folder / key.replace("/", "-")
+
+
+class Slurm(Supervisor):
+    def __init__(self, settings: SlurmSettings) -> None:
+        self._settings = settings
+        self.stop_signal = settings.requeue_signal
+        loop = os.environ.get(LOOP_VARIABLE)
+        self._loop = Path(loop).absolute() if loop else None
+        self.restarts = self.remembers = self._loop is not None
+        self._call = 0
+
+    def pins(self, store: StoreLink | None) -> Pins | None:
+        return _PinFiles(self._loop) if self._loop else None
+
+    def enter_call(self, rank: int, call: int) -> None:
+        self._call = call
+
+    def note_run_folder(self, folder: RunFolder, rank: int) -> None:
+        """Decide now on a failure that leaves no rank to decide."""
+        if rank == 0:
+            unknown = Incident("killed", [], "unknown", 0, "every rank died", time.time())
+            self._decide(Ending(unknown, self._call, str(folder.path), folder.checkpoints.newest_step(), ""))
+
+    def finish_call(self, rank: int) -> None:
+        if self._loop and rank == 0:
+            for name in ("again", self._own_ending):
+                (self._loop / name).unlink(missing_ok=True)
+
+    def say_last_words(self, ending: Ending, store: StoreLink | None) -> None:
+        if ending.incident.kind == "preempted":
+            self.finish_call(0)
+            if not self._requeue(ending.incident.exit_status - 128) and ending.saved_step is not None:
+                say(SAME_COMMAND)
+        elif (decision := self._decide(ending)) is None:
+            super().say_last_words(ending, store)
+        elif decision[0]:
+            say(*([] if ending.announced else [*ending.incident.headline(), ending.saved]), decision[1])
+        else:
+            say(*ending.last_words(decision[1]))
+
+    @property
+    def _own_ending(self) -> str:
+        requeues, step = (int(os.environ.get(f"SLURM_{name}", 0)) for name in ("RESTART_COUNT", "STEP_ID"))
+        return f"ending-{requeues:06d}-{step:09d}"
+
+    def _decide(self, ending: Ending) -> tuple[bool, str] | None:
+        """No process lasts from one `srun` to the next, so the policy is played through from the files."""
+        if self._loop is None:
+            return None
+        files = _PinFiles(self._loop)
+        files.put(self._own_ending, ending.encode())
+        policy = RestartPolicy(self._settings.max_restarts, lambda run: RunFolder(Path(run)).is_finished_here())
+        decisions = [policy.decide(Ending.decode(p.read_bytes()).failure) for p in sorted(self._loop.glob("ending-*"))]
+        if decisions[-1][0]:
+            files.put("again", b"")
+        else:
+            (self._loop / "again").unlink(missing_ok=True)
+        return decisions[-1]
+
+    def _requeue(self, received: int) -> bool:
+        job, asked = os.environ["SLURM_JOB_ID"], received == self._settings.requeue_signal
+        if self._settings.requeue_signal is None or not (asked or received == signal.SIGTERM):
+            return False
+        try:
+            fields = dict(re.findall(r"(?:^| )(\w+)=(\S*)", _scontrol("show", "job", "--oneliner", job))[::-1])
+            is_running = fields.get("JobState") == "RUNNING"
+            if not ((asked and is_running) or should_requeue(fields, time.time())):
+                return False
+            say(f"requeueing job {job}.")
+            with suppress(ValueError):  # the requeue sends SIGTERM to this very process
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            _scontrol("requeue", job)
+        except (OSError, subprocess.SubprocessError) as error:
+            say(f"job {job} could not be requeued: {error}")
+            return False
+        return True

@@ -1,0 +1,52 @@
+"""Connects a Trainer whose model is sharded with our sharded checkpoints."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_resilience import plain
+from lightning_resilience.checkpoint.bookmarks import Holding
+from lightning_resilience.checkpoint.shard_format import ShardReader
+from lightning_resilience.checkpoint.sharded_saver import META
+from lightning_resilience.checkpoint.sharded_state import Entry, ShardedState
+from lightning_resilience.plugins.trainer_state import TrainerState
+
+_GROUPS = "optimizer_param_groups"
+
+
+def sharded_state_of(trainer: Trainer) -> ShardedState:
+    assert trainer.strategy.model is not None
+    return ShardedState(trainer.strategy.model, trainer.optimizers, trainer.global_rank)
+
+
+def describe(
+    state: TrainerState, shards: ShardedState, holding: Holding
+) -> tuple[Iterator[Entry], dict[str, Any], list[str]]:
+    bookmark = holding.bookmark
+    rest, differences = state.around_weights(bookmark, {}, [])
+    del rest["state_dict"], rest["optimizer_states"]
+    rest[_GROUPS] = settings = bookmark.shared["small"]["param_groups"]
+    if shards.has_extra_state():
+        differences.append("what a module keeps in get_extra_state is not saved")
+    buffers = {name: plain.unpack(packed) for name, packed in plain.loads(bookmark.local)["buffers"].items()}
+    entries = shards.entries(buffers | bookmark.shared["restless weights"], state.optimizer_state_at(bookmark))
+
+    def aside() -> Iterator[Entry]:
+        with state.queue.aside():
+            yield from chain(entries, shards.groups(settings))
+
+    return aside(), rest, differences
+
+
+def load(trainer: Trainer, ours: Path, original: Callable[..., Any], /, path: Any, **options: Any) -> Any:
+    """Takes the place of the strategy's `load_checkpoint`, which would step the optimizer to size its state."""
+    if Path(path) != ours:
+        return original(path, **options)
+    rest = torch.load(ours / META, weights_only=False, map_location="cpu")
+    with torch.no_grad():
+        sharded_state_of(trainer).load(ShardReader(ours, trainer.global_rank), rest[_GROUPS])
+    return rest

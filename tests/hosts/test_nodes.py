@@ -1,0 +1,139 @@
+"""Jobs on several nodes, each in namespaces of its own. They share no disk unless a test says so."""
+
+import os
+
+import psutil
+import pytest
+import torch
+
+from tests.harness.job import fault
+from tests.harness.network import Network, require
+
+# A silent node is judged by the phase that it was last heard in.
+SHORT = dict.fromkeys(["first_step", "train_step", "eval_step", "epoch_end", "checkpoint"], 6)
+SCRIPT = """
+nodes = int(os.environ.get("GROUP_WORLD_SIZE", 2))
+layout = {} if SETTINGS["use"] == "stock" else {"devices": PER_NODE, "num_nodes": nodes}
+gates = [At("on_train_batch_start", lambda _, name=name: gate(name), step=step) for name, step in GATES.items()]
+fit(default_root_dir=FOLDER / "disk", callbacks=gates, **layout)
+"""
+
+
+@pytest.fixture
+def network(tmp_path):
+    require(["ip", "nft", "nsenter", "unshare"], "iproute2 nftables util-linux")
+    network = Network(tmp_path)
+    yield network
+    network.close()
+
+
+@pytest.fixture
+def cluster(job, network):
+    def make(per_node=1, gates=None, shares_disk=False, **options):
+        run = job(f"PER_NODE, GATES = {per_node}, {gates or {}}{SCRIPT}", ranks=2 * per_node, **options)
+        run.processes, run.on_host = [], {}
+
+        def start_node(number, torchrun=None):
+            private = [run.folder / "scratch/0"] + [run.folder / "disk"] * (not shares_disk)
+            host = run.on_host[number] = network.add_host(number, private)
+            env = run.environment() | {"GLOO_SOCKET_IFNAME": "eth0"}
+            if torchrun:
+                options = [f"--nnodes={torchrun}", f"--nproc-per-node={per_node}", "--max-restarts=3"]
+                options += ["--rdzv-backend=c10d", "--rdzv-endpoint=node-0:29400", f"--local-addr=node-{number}"]
+                options += ["--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"]
+                process = run._start(["-m", "torch.distributed.run", *options, "train.py"], env, host=host.pid)
+            else:
+                env |= {"MASTER_ADDR": "node-0", "MASTER_PORT": "29500", "NODE_RANK": str(number)}
+                process = run._start(["train.py"], env, host=host.pid, execs=True)
+            run.processes.append(process)
+            run.process = process
+
+        def lose_node(number, *, silently):
+            """Silently, as in a power cut: its peers' connections don't even break."""
+            namespace = os.readlink(f"/proc/{run.on_host[number].pid}/ns/net")
+            if silently:
+                network.unplug(run.on_host[number])
+            alive = [p for p in run.all_processes() if p.status() != psutil.STATUS_ZOMBIE]
+            doomed = [process for process in alive if os.readlink(f"/proc/{process.pid}/ns/net") == namespace]
+            for action in (psutil.Process.suspend, psutil.Process.kill):
+                for process in doomed:
+                    action(process)
+            run.processes = [process for process in run.processes if process.pid not in {p.pid for p in doomed}]
+            run.process = run.processes[0]
+            return lambda: silently or network.unplug(run.on_host[number])
+
+        run.start_node, run.lose_node = start_node, lose_node
+        return run
+
+    return make
+
+
+@pytest.mark.parametrize("per_node", [1, 2])
+@pytest.mark.parametrize("torchrun", [None, "2"])
+def test_a_rank_dies_and_all_nodes_restart_together(cluster, unbroken, per_node, torchrun):
+    last = 2 * per_node - 1
+    run = cluster(per_node, faults=[fault("kill", last, 3), fault("kill", 0, 9), fault("raise", last, 14)])
+    for number in range(2):
+        run.start_node(number, torchrun)
+    assert (run.wait().statuses, run.attempts, run.batches_redone) == ([0, 0], 4, 0)
+    assert "and is sent to rank" in run.said
+    if per_node > 1 or not torchrun:  # under torchrun, nobody speaks for a node whose only rank is dead
+        assert f"rank {last} (node-1) died of SIGKILL" in run.said and "rank 0 (node-0) died of SIGKILL" in run.said
+        assert run.results() == unbroken(run)
+
+
+def test_when_one_node_gives_up_all_do(cluster):
+    run = cluster(faults=[fault("raise", 1, 3, once=False)])
+    for number in range(2):
+        run.start_node(number)
+    assert (run.wait().statuses, run.faults_fired) == ([1, 1], 2)
+
+
+@pytest.mark.parametrize(("lost", "silently"), [(1, False), (1, True), (0, False), (0, True)])
+def test_a_lost_node_is_named_and_the_run_resumes_with_its_replacement(cluster, lost, silently):
+    run = cluster(gates={"gate": 8}, timeouts=SHORT)
+    for number in range(2):
+        run.start_node(number)
+    clear_away = run.wait_for("gate", 2, rank=None).lose_node(lost, silently=silently)
+    run.open_gate()
+    run.wait_for_output("Restarting")
+    clear_away()
+    run.start_node(lost)
+    assert (run.wait().statuses, run.batches_redone) == ([0, 0], 0)
+    assert f"rank {lost} {'stopped' if lost else 'and the store on its host stopped'} answering" in run.said
+    assert f"rank {1 - lost} saved step 8, so no step is lost" in run.said and "resuming at step 8" in run.said
+
+
+def test_a_partition_is_unreachable_and_leaves_a_shared_folder_whole(cluster):
+    run = cluster(gates={"gate": 8}, shares_disk=True, timeouts=SHORT)
+    for number in range(2):
+        run.start_node(number)
+    run.wait_for("gate", 2, rank=None)
+    drop = (
+        "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; add rule ip cut in iif eth0 drop"
+    )
+    for host in run.on_host.values():
+        host.run(f"nft '{drop}'")
+    run.open_gate()
+    run.wait_until(lambda: run.output.count("Restarting") == 2)
+    assert sorted(run.verdicts) == [("unreachable", [0]), ("unreachable", [1])]
+    assert [torch.load(path)["global_step"] for path in run.checkpoints] == [8]
+    for host in run.on_host.values():
+        host.run("nft delete table ip cut")
+    assert (run.wait().statuses, run.batches_redone, len(list(run.folder.glob("disk/resilience/*/run.json")))) == (
+        [0, 0],
+        0,
+        1,
+    )
+
+
+def test_torchrun_grows_and_shrinks(cluster):
+    run = cluster(gates={"grow": 3, "shrink": 10}, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+    run.start_node(0, "1:2")
+    run.wait_for("gate").start_node(1, "1:2")
+    run.wait_for_output("the run had 1 ranks and now has 2").open_gate("grow")
+    run.wait_until(lambda: sum(event["at"] == "shrink" for event in run.events("gate", None)) == 2)
+    run.lose_node(1, silently=False)
+    run.open_gate("shrink")
+    assert run.wait().statuses == [0] and "the run had 2 ranks and now has 1" in run.said
+    assert "resuming at step 3" in run.said and "resuming at step 10" in run.said

@@ -1,0 +1,82 @@
+"""`srun python train.py`, through the batch script that we ship."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.harness.job import fault
+
+BATCH_SCRIPT = Path(__file__).parents[2] / "examples/train.sbatch"
+GATED = "fit(callbacks=[At('on_train_batch_start', lambda _: gate(), step=8)], {})"
+
+
+@pytest.fixture
+def submit(job, slurm):
+    def submit(script, sbatch="", **options):
+        run = job(script, **options)
+        command = f"cd {run.folder}; sbatch --parsable --output=output.log {sbatch} {BATCH_SCRIPT} train.py"
+        run.id = slurm.run(command, run.environment()).strip()
+        run.show = lambda: dict(re.findall(r"(\w+)=(\S*)", slurm.run(f"scontrol show job {run.id}")))
+        run.until = lambda condition: slurm.wait_until(condition, lambda: f"{run.show()}\n{run.output}")
+
+        def end():
+            run.until(lambda: not slurm.run(f"squeue -h -j {run.id}"))
+            run.status = int(run.show()["ExitCode"].partition(":")[0])
+            return run.show()["JobState"], int(run.show()["Restarts"])
+
+        run.end = end
+        return run
+
+    return submit
+
+
+@pytest.mark.parametrize("cause", ["signal", "time limit", "preemption"])
+def test_the_job_saves_is_requeued_once_and_resumes_exactly(submit, slurm, unbroken, cause):
+    run = submit(GATED.format(""), sbatch="--signal=CONT@1" * (cause == "time limit"))
+    run.until(lambda: len(run.events("gate", None)) == 2)
+    slurm.run(
+        {
+            "signal": f"scancel --signal=USR1 {run.id}",
+            "time limit": f"scontrol update job={run.id} EndTime=now+2",
+            "preemption": "sbatch --partition=urgent --output=/dev/null --wrap=true",
+        }[cause]
+    )
+    run.until(lambda: "requeueing" in run.said)
+    run.open_gate()
+    run.until(lambda: run.show()["JobState"] == "PENDING")
+    slurm.run(f"scontrol update job={run.id} TimeLimit=60 StartTime=now")
+    assert (run.end(), run.verdicts) == (("COMPLETED", 1), [("preempted", [])])
+    assert (run.results(), run.batches_redone) == (unbroken(run), 0)
+
+
+def test_a_failed_rank_restarts_the_job_inside_its_allocation(submit, unbroken):
+    run = submit("fit(default_root_dir=FOLDER / str(time.time_ns()))", faults=[fault("kill", 0, 8)], use="callback")
+    assert (run.end(), run.attempts, run.verdicts) == (("COMPLETED", 0), 2, [("killed", [0])])
+    assert (run.results(), run.batches_redone, run.checkpoints) == (unbroken(run), 0, [])
+
+
+def test_the_same_error_twice_ends_the_job(submit):
+    run = submit("fit()", faults=[fault("raise", 1, 8, once=False)])
+    assert (run.end(), run.attempts) == (("FAILED", 0), 2)
+    assert "the same error came twice" in run.said
+
+
+def test_scancel_saves_and_never_requeues(submit, slurm):
+    run = submit(GATED.format(""), sbatch="--time=10")
+    run.until(lambda: len(run.events("gate", None)) == 2)
+    slurm.run(f"scancel {run.id}")
+    assert (run.end(), len(run.checkpoints), "requeueing" in run.said) == (("CANCELLED", 0), 1, False)
+
+
+def test_auto_requeue_false_never_requeues(submit, slurm):
+    run = submit(GATED.format("plugins=pl.plugins.environments.SLURMEnvironment(auto_requeue=False)"), "--time=10")
+    run.until(lambda: len(run.events("gate", None)) == 2)
+    slurm.run(f"scancel --signal=TERM {run.id}")
+    assert (run.end()[1], len(run.checkpoints), "requeueing" in run.said) == (0, 1, False)
+
+
+def test_a_task_count_that_does_not_match_is_explained(submit):
+    run = submit("fit()", sbatch="--ntasks-per-node=1")
+    assert (run.end(), run.attempts) == (("FAILED", 0), 0)
+    assert "--ntasks-per-node=" in run.output and "devices=2" in run.output
