@@ -32,6 +32,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/buffers.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/logs.py
 
 # torch goes first and pinned, so that no other package picks its version. litData is tested without
 # its torchvision, whose build may not fit that torch.

@@ -11,10 +11,14 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_RANGES = 6
 
 
+def printable(text: str) -> str:
+    """An exception's text is the user's data: it must not be able to drive the terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], redact(text))
+
+
 def say(*messages: str) -> None:
     """Print each line behind our prefix, in one write so that other ranks can't cut in."""
-    # An exception's text is the user's data: it must not be able to drive the terminal.
-    text = _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], redact("\n".join(messages)))
+    text = printable("\n".join(messages))
     with suppress(OSError, ValueError):  # a closed console must not stop a save
         clear_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
         sys.stderr.write(clear_progress_bar + "".join(f"[resilience] {line}\n" for line in text.split("\n")))

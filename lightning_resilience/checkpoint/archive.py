@@ -1,46 +1,19 @@
 """One checkpoint file. `torch.save` writes a zip archive, whose CRC-32 of each entry is the file's checksum."""
 
 import errno
-import re
 import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import torch
 
 from lightning_resilience.plain import is_ordinary
 from lightning_resilience.watch.torch_private import can_read_archive
 
-_NAME = re.compile(r"step-(\d+)-(\d+)(-nonfinite)?\.ckpt")
-KEPT = 3
 # No checksum covers this flag, and torch reads an entry that has it as uninitialised memory.
 _FOLDER_FLAG = 0x10
-
-
-class Checkpoint(NamedTuple):
-    """What a file's name says. They sort from the oldest to the newest."""
-
-    serial: int
-    step: int
-    finite: bool = True
-
-    @property
-    def name(self) -> str:
-        return f"step-{self.step:08d}-{self.serial}{'' if self.finite else '-nonfinite'}.ckpt"
-
-
-def checkpoints_among(names: Iterable[str]) -> list[Checkpoint]:
-    matches = map(_NAME.fullmatch, set(names))
-    found = [(Checkpoint(int(match[2]), int(match[1]), not match[3]), match[0]) for match in matches if match]
-    return sorted(checkpoint for checkpoint, name in found if checkpoint.name == name)
-
-
-def expendable(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """All but the newest few, and the newest from before the weights went to NaN or infinity."""
-    last_finite = max((checkpoint for checkpoint in checkpoints if checkpoint.finite), default=None)
-    return [checkpoint for checkpoint in sorted(checkpoints)[:-KEPT] if checkpoint != last_finite]
 
 
 def are_finite(weights: Iterable[object]) -> bool:

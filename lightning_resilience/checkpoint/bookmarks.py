@@ -50,6 +50,8 @@ class Bookmarks:
     def __init__(self, queue: DeviceQueue | None = None) -> None:
         self._queue = queue or DeviceQueue()
         self._next_update: Event | None = None
+        #: With CPU offload the host changes the weights at once, whatever the device has yet to do.
+        self.updates_on_host = False
         self.last: Bookmark | None = None
         self._changed = threading.Condition()
         self._live = False
@@ -72,7 +74,8 @@ class Bookmarks:
         with self._changed:
             while self._readers or (self._limit is not None and self.reached >= self._limit):
                 self._changed.wait()
-            self._next_update = self._queue.mark() if self._live and towards is not None else None
+            is_queued = self._live and towards is not None and not self.updates_on_host
+            self._next_update = self._queue.mark() if is_queued else None
             self._live = False
             self._begun = self._begun if towards is None else towards
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from lightning_resilience.checkpoint import archive, folder_archive
-from lightning_resilience.checkpoint.archive import Checkpoint
+from lightning_resilience.checkpoint.names import Checkpoint, checkpoints_among, expendable
 from lightning_resilience.checkpoint.storage import Storage, retried
 from lightning_resilience.console import say
 from lightning_resilience.files import PARTIAL_SUFFIX, write_whole
@@ -31,11 +31,11 @@ class CheckpointFiles:
 
     def local(self) -> list[Checkpoint]:
         """Oldest first."""
-        return archive.checkpoints_among(path.name for path in self.folder.glob("*.ckpt"))
+        return checkpoints_among(path.name for path in self.folder.glob("*.ckpt"))
 
     def _uploaded(self) -> list[Checkpoint]:
         return (
-            [found for found in archive.checkpoints_among(self._remote.names()) if self._is_uploaded(found)]
+            [found for found in checkpoints_among(self._remote.names()) if self._is_uploaded(found)]
             if self._remote
             else []
         )
@@ -126,7 +126,7 @@ class CheckpointFiles:
                     os.fsync(descriptor)
                 finally:
                     os.close(descriptor)
-        for checkpoint in archive.expendable(local):
+        for checkpoint in expendable(local):
             _remove(self.path_of(checkpoint))
         if self._remote:
             uploaded = self._uploaded()
@@ -137,7 +137,7 @@ class CheckpointFiles:
                         path
                     ]:
                         self._remote.upload(file, file.relative_to(self.folder).as_posix())
-            for checkpoint in self._uploaded() if self._retired else archive.expendable(self._uploaded()):
+            for checkpoint in self._uploaded() if self._retired else expendable(self._uploaded()):
                 self._remote.remove(checkpoint.name)
 
     def remove_partial(self) -> None:

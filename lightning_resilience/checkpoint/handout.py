@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import BinaryIO, TypeVar
 
-from lightning_resilience.checkpoint.archive import Checkpoint
 from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
+from lightning_resilience.checkpoint.names import Checkpoint
 from lightning_resilience.console import name_ranks, say
 from lightning_resilience.sync.waiting import wait_for_other_ranks
 from lightning_resilience.watch.board import Board

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, BinaryIO
 
 from lightning_resilience.checkpoint import archive, optimizer_shards
-from lightning_resilience.checkpoint.archive import Checkpoint
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Holding, Overtaken
 from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
+from lightning_resilience.checkpoint.names import Checkpoint
 from lightning_resilience.checkpoint.plan import Offer
 from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.checkpoint.saved_state import SavedState

@@ -180,9 +180,9 @@ class RunFolder:
     def incidents(self) -> list[Incident]:
         return read_incidents(self.path)
 
-    def add_incident(self, incident: Incident) -> Path:
+    def add_incident(self, incident: Incident, in_place_of: Path | None = None) -> Path:
         when = time.strftime("%Y%m%dT%H%M%S", time.gmtime(incident.time)) + f".{int(incident.time % 1 * 1000):03d}Z"
-        path = self.path / "incidents" / f"{when}-{incident.kind}-{secrets.token_hex(2)}.json"
+        path = in_place_of or self.path / "incidents" / f"{when}-{incident.kind}-{secrets.token_hex(2)}.json"
         self._write(path, incident.encode())
         return path
 

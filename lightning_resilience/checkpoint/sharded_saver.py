@@ -12,9 +12,10 @@ import torch
 
 from lightning_resilience import plain
 from lightning_resilience.checkpoint import folder_archive, shard_format
-from lightning_resilience.checkpoint.archive import Checkpoint
 from lightning_resilience.checkpoint.bookmarks import Bookmarks, Holding
 from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
+from lightning_resilience.checkpoint.device_queue import DeviceQueue
+from lightning_resilience.checkpoint.names import Checkpoint
 from lightning_resilience.checkpoint.plan import Offer
 from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.checkpoint.saved_state import SavedState
@@ -26,11 +27,18 @@ from lightning_resilience.watch.board import Board, polls
 from lightning_resilience.watch.parcels import receive_parcel, send_parcel
 
 META = "meta.pt"
+#: For each rank, the rank whose files hold its part.
+WRITERS = "shard_writers"
 _TIME_FOR_SNAPSHOTS = 120.0
 _TIME_TO_APPEAR = 10.0
 
 #: This rank's shards at a bookmark whose weights are live, the rest of the checkpoint, and what may be inexact.
 Describe = Callable[[Holding], tuple[Iterator[Entry], dict[str, Any], list[str]]]
+
+
+def rest_of(rank: int) -> str:
+    """That rank's own `META`. A callback's state may hold shards too."""
+    return f"meta_{rank}.pt"
 
 
 class ShardedSaver:
@@ -43,12 +51,13 @@ class ShardedSaver:
         slots: Slots,
         files: CheckpointFiles,
         describe: Describe,
+        queue: DeviceQueue,
         roles: Sequence[int],
         alias: str | None,
         time_limit: float,
     ) -> None:
         self._board, self._bookmarks, self._files, self._describe = board, bookmarks, files, describe
-        self._roles, self._alias, self._time_limit = roles, alias, time_limit
+        self._roles, self._alias, self._time_limit, self._queue = roles, alias, time_limit, queue
         self._states, self._snapshots = RankStates(board, slots), Snapshots(board.node, board.rank)
         self.parts = len(set(roles))
 
@@ -58,12 +67,14 @@ class ShardedSaver:
         def write(file: BinaryIO) -> dict[str, Any]:
             entries, rest, differences = self._describe(holding)
             items, finite = shard_format.write_entries(entries, file)
+            rest = plain.copy_to_host(rest)
             holding.check_intact()
             SavedState(bookmark.moment, self._board.world_size, bookmark.shared["loop"], {}, differences).add_to(rest)
             torch.save(rest, meta := io.BytesIO())
             return {"items": items, "finite": finite, "meta": meta.getvalue(), "local": bookmark.local}
 
-        self._snapshots.take(bookmark.serial, bookmark.step, write, for_rescue=for_rescue)
+        with self._queue.aside():
+            self._snapshots.take(bookmark.serial, bookmark.step, write, for_rescue=for_rescue)
 
     def offer(self) -> Offer:
         board, bookmarks, snapshots = self._board, self._bookmarks, self._snapshots
@@ -96,7 +107,7 @@ class ShardedSaver:
                 return False
             try:
                 parts = self._await_other_hosts(serial, self._copy(serial, snapshots))
-                rest = torch.load(io.BytesIO(description["meta"]), weights_only=False)
+                rest = torch.load(io.BytesIO(description["meta"]), weights_only=False, map_location="cpu")
                 saved = SavedState.read(rest, "a snapshot")
                 states = {rank: slot.state for rank, slot in sorted(slots.items())}
                 saved._replace(ranks=states, differences=saved.differences + gaps).add_to(rest)
@@ -137,7 +148,10 @@ class ShardedSaver:
             snapshot.file.seek(0)
             with write_whole(self._draft(serial) / shard_format.file_of(snapshot.rank), durable=False) as file:
                 checksum = folder_archive.measure(snapshot.file, file.write, snapshot.described_at)
-            parts[snapshot.rank] = {"items": description["items"], "finite": description["finite"], "file": checksum}
+            with write_whole(self._draft(serial) / rest_of(snapshot.rank), durable=False) as file:
+                files = {rest_of(snapshot.rank): folder_archive.measure(io.BytesIO(description["meta"]), file.write)}
+            files[shard_format.file_of(snapshot.rank)] = checksum
+            parts[snapshot.rank] = {"items": description["items"], "finite": description["finite"], "files": files}
         return parts
 
     def _await_other_hosts(self, serial: int, parts: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
@@ -159,7 +173,9 @@ class ShardedSaver:
 
     def _seal(self, checkpoint: Checkpoint, parts: dict[int, dict[str, Any]], rest: dict[str, Any]) -> None:
         draft = self._draft(checkpoint.serial)
-        files = {shard_format.file_of(rank): part["file"] for rank, part in sorted(parts.items())}
+        files = {name: checksum for _, part in sorted(parts.items()) for name, checksum in part["files"].items()}
+        writers = {self._roles[rank]: rank for rank in parts}
+        rest[WRITERS] = [writers[role] for role in self._roles]
         if not any(files.keys() <= set(os.listdir(draft)) for _ in polls(_TIME_TO_APPEAR)):
             raise OSError(f"a sharded checkpoint needs a folder that all hosts share, and {self._files.folder} is none")
         for spare in set(os.listdir(draft)) - files.keys():

@@ -19,6 +19,10 @@ from lightning_resilience.watch.torch_private import own_buffers
 Path = tuple[str | int, ...]
 
 
+#: Begins the names of optimized tensors that are no parameters of the model.
+_OUTSIDE = "#"
+
+
 class Entry(NamedTuple):
     path: Path
     #: A tensor is this rank's part of the whole.
@@ -38,6 +42,10 @@ class ShardedState:
         self._wrapped, self._optimizers, self._rank = wrapped, optimizers, rank
         self._parameters = {plain_name(name): found for name, found in wrapped.named_parameters(remove_duplicate=False)}
         self._names = {parameter: name for name, parameter in reversed(self._parameters.items())}
+        optimized = [found for each in optimizers for group in each.param_groups for found in group["params"]]
+        for index, found in enumerate([found for found in optimized if found not in self._names]):
+            self._parameters[f"{_OUTSIDE}{index}"] = found
+            self._names[found] = f"{_OUTSIDE}{index}"
         self._layouts = {
             found: _layout_of(found, is_managed=sharding_private.is_kept_equal(found)) for found in self._names
         }
@@ -68,7 +76,7 @@ class ShardedState:
         """`replacements` are the values of weights and buffers that may have changed since the bookmark."""
         weights, newer = self.weights(), {plain_name(name): value for name, value in replacements.items()}
         for name, weight in weights.items():
-            yield Entry(("model", name), newer.get(name, _local(weight)), weight.layout)
+            yield Entry(_path_of(name), newer.get(name, _local(weight)), weight.layout)
         for name, buffer in self._buffers():
             yield Entry(
                 ("model", name), newer.get(name, local_part(buffer)), _layout_of(buffer, is_managed=False), True
@@ -98,11 +106,14 @@ class ShardedState:
         """From a `ShardReader`, whatever the layout that it was written in."""
         weights = self.weights()
         for name, weight in weights.items():
-            reader.fill(("model", name), weight.layout, _local(weight))
+            reader.fill(_path_of(name), weight.layout, _local(weight))
         for name, buffer in self._buffers():
             reader.fill(("model", name), _layout_of(buffer, is_managed=True), local_part(buffer))
         for position, (optimizer, saved) in enumerate(zip(self._optimizers, settings, strict=True)):
             optimizer.state.clear()
+            for index in range(len(optimizer.param_groups), len(saved)):  # added in training, as by `BaseFinetuning`
+                names = reader.read_object((f"optimizer_{position}", "param_groups", index, "params"))
+                optimizer.add_param_group({"params": [self._parameters[name] for name in names]})
             for group, values in zip(optimizer.param_groups, saved, strict=False):
                 group.update(values)
                 for name in (self._names[parameter] for parameter in group["params"] if parameter in self._names):
@@ -118,6 +129,10 @@ class ShardedState:
                 is_saved = name not in sharding_private.unsaved_buffers(module)
                 if is_saved and buffer is not None and is_ordinary(local_part(buffer)):
                     yield plain_name(f"{prefix}.{name}"), buffer
+
+
+def _path_of(name: str) -> Path:
+    return "outside_the_model" if name.startswith(_OUTSIDE) else "model", name
 
 
 def _local(weight: Weight) -> Tensor:

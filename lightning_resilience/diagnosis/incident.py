@@ -33,6 +33,10 @@ class Incident:
     #: For a desync, each group of ranks with its collective and its lines.
     details: list[str] = field(default_factory=list)
     remedy: str | None = None
+    #: The sentence on what was saved.
+    saved: str | None = None
+    #: For a verdict from a log: the `file`, `line` and `text` that it relies on.
+    quotes: list[dict[str, Any]] = field(default_factory=list)
     #: One entry for each rank that anything is known about.
     ranks: list[dict[str, Any]] = field(default_factory=list)
 
@@ -54,7 +58,8 @@ class Incident:
     @classmethod
     def decode(cls, data: bytes | str) -> "Incident":
         fields = json.loads(data)
-        del fields["format"]
+        if (found := fields.pop("format")) != FORMAT:
+            raise ValueError(f"it has format {found}, and this release reads format {FORMAT}")
         return cls(**fields)
 
 

@@ -21,6 +21,7 @@ _OUR_WAITS = {name: name for name in ("barrier", "run_on_rank_zero", "rank_zero_
     "_wait_until_all_skip": "a skipped step",
 }
 _WRAPPERS = ("watch/collective_log.py", "watch/pace.py", "plugins/stragglers.py", "_dynamo/eval_frame.py")
+_ANY_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -62,7 +63,8 @@ def is_installed(file: str) -> bool:
 
 def is_framework(file: str) -> bool:
     installed = _INSTALLED.search(file)
-    if file.startswith("<") or (file.startswith(_STANDARD_LIBRARY) and not installed):
+    is_standard = file.startswith(_STANDARD_LIBRARY) or _ANY_STANDARD_LIBRARY.search(file)  # a log's may be another
+    if file.startswith("<") or (is_standard and not installed):
         return True
     # A project may well live in ~/torch/, so only an installed torch counts; this package counts anywhere.
     match = _FRAMEWORK.search(file, installed.end() - 1 if installed else 0)

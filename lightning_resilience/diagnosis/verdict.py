@@ -14,6 +14,8 @@ from lightning_resilience.diagnosis.stacks import format_stack, users_frame
 # Ranks that hang together reach their deadlines a moment apart.
 _SAME_DEADLINE = 1.0
 _MOST_WAITING_GROUPS = 3
+#: For evidence from a log.
+UNKNOWN_PHASE = "unknown"
 
 
 def judge(
@@ -41,7 +43,7 @@ def judge(
         incident = _preempted(signalled, now)
     else:
         incident = _unknown(evidence, now)
-    return replace(incident, ranks=[_overview(rank) for rank in evidence])
+    return replace(incident, ranks=[overview(rank) for rank in evidence])
 
 
 def missing_at_startup(missing: Sequence[int], seconds: float, now: float, *, default: bool) -> Incident:
@@ -53,7 +55,7 @@ def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
-def _overview(rank: Evidence) -> dict[str, object]:
+def overview(rank: Evidence) -> dict[str, object]:
     frame = users_frame(rank.frames)
     fields = ("rank", "host", "condition", "phase", "step", "waits_in")
     return {name: getattr(rank, name) for name in fields} | {"line": frame and str(frame)}
@@ -62,9 +64,10 @@ def _overview(rank: Evidence) -> dict[str, object]:
 def _blame(kind: Kind, culprits: Sequence[Evidence], deed: str, detail: str, now: float) -> Incident:
     first = culprits[0]
     ranks = sorted(rank.rank for rank in culprits)
-    hosts = list(dict.fromkeys(rank.host for rank in culprits))
+    hosts = list(dict.fromkeys(rank.host for rank in culprits if rank.host))
     where = ", ".join(hosts[:3]) + (", ..." if len(hosts) > 3 else "")
-    summary = f"{name_ranks(ranks)} ({where}) {deed} in {first.phase} at step {first.step}{detail}"
+    when = "" if first.phase == UNKNOWN_PHASE else f" in {first.phase} at step {first.step}"
+    summary = f"{name_ranks(ranks)}{f' ({where})' if where else ''} {deed}{when}{detail}"
     frame = users_frame(first.frames)
     stack = f"Stack of rank {first.rank} (most recent call last):\n{format_stack(first.frames)}"
     return Incident(

@@ -123,5 +123,5 @@ class Attempt:
         saved = outcome.describe(max(rank.step for rank in evidence))
         say(*incident.headline(), saved)
         if folder:
-            record(folder, incident)
+            record(folder, replace(incident, saved=saved))
         return Ending(incident, call, str(folder.path) if folder else "", outcome.step, saved, grace=0.0)

@@ -1,6 +1,7 @@
 """What a rank does about an alarm: verdict, save, and then its own end."""
 
 import atexit
+import json
 import math
 import signal
 import socket
@@ -8,9 +9,10 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lightning_resilience.checkpoint.bookmarks import Bookmarks
 from lightning_resilience.checkpoint.rescue import Outcome, Rescue
@@ -39,6 +41,7 @@ from lightning_resilience.watch.watchdog import Concern, Watchdog
 
 _TIME_TO_CATCH_UP = 10.0
 _TIME_TO_OFFER = 1.0
+_TIME_FOR_HOOK = 5.0
 # A wait in a collective that lasts this long will not end by itself, given that another rank has failed.
 _STUCK_AFTER = 0.25
 _CALLS_FOR_AN_ABORT = 24
@@ -53,9 +56,9 @@ class _Raised:
     phase: str
 
 
-def record(folder: RunFolder, incident: Incident) -> Path | None:
+def record(folder: RunFolder, incident: Incident, in_place_of: Path | None = None) -> Path | None:
     try:
-        return folder.add_incident(incident)
+        return folder.add_incident(incident, in_place_of)
     except (OSError, ValueError) as error:
         say(f"the incident file could not be written: {error}")
         return None
@@ -83,6 +86,8 @@ class Response:
         )
         #: Whether this call has state worth saving.
         self.saves = False
+        self.on_incident: Callable[[dict[str, Any]], None] = lambda _: None
+        self.report_status: Callable[[], None] = lambda: None
         self._membership, self._board = membership, membership.board
         self._phases, self._bookmarks, self._rescue = phases, bookmarks, rescue
         self._trail = trail
@@ -228,8 +233,9 @@ class Response:
         announces = speaks and not finding.unanimous
         if announces:
             say(*incident.headline())
-        if speaks and not self._deliberate:
-            self._incident_file = record(membership.folder, with_overview(board, incident))
+        whole = with_overview(board, incident) if speaks and not self._deliberate else None
+        if whole:
+            self._incident_file = record(membership.folder, whole)
 
         outcome, saved = Outcome(), ""
         if self.saves and not self._deliberate:
@@ -246,13 +252,26 @@ class Response:
             saved = outcome.describe(finding.step)
             if announces:
                 say(saved)
+        if whole and saved and self._incident_file:
+            record(membership.folder, whole := replace(whole, saved=saved), self._incident_file)
+        self.report_status()
+        hook = threading.Thread(target=self._tell_user, args=(whole,), name="resilience-hook", daemon=True)
+        hook.start()  # only now, so that it can't delay the save
         if not membership.supervisor.speaks_last and not self._deliberate:  # our agent sees to it, or its next attempt
             self._secure({finding.responsive[0], finding.responsive[0] if outcome.saver is None else outcome.saver})
+        hook.join(_TIME_FOR_HOOK)
         grace = LONG_GRACE if finding.unanimous or incident.kind == "preempted" else SHORT_GRACE
         ending = Ending(
             incident, membership.call, str(membership.folder.path), outcome.step, saved, not finding.unanimous, grace
         )
         return finding, Departure(board, membership.store, membership.supervisor, ending, finding.responsive)
+
+    def _tell_user(self, incident: Incident | None) -> None:
+        try:
+            if incident:
+                self.on_incident(json.loads(incident.encode()))
+        except Exception as error:
+            say(f"on_incident failed: {error!r}")
 
     def _secure(self, writers: set[int]) -> None:
         """No rank leaves before the upload is done, since a launcher then gives the rest only seconds."""

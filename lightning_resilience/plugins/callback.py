@@ -1,7 +1,7 @@
 """`ResilienceCallback`: watching, saving and resuming, for any strategy."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -47,6 +47,7 @@ class ResilienceCallback(Callback):
         end_time: When the job will be killed, to save before that. The default is `SLURM_JOB_END_TIME`.
         replay_batches: Whether a resume loads the epoch's batches again, so that random numbers in loader workers
             are exact too.
+        on_incident: Called as the method of that name is.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class ResilienceCallback(Callback):
         train_time_interval: Duration | None = None,
         end_time: datetime | None = None,
         replay_batches: bool = False,
+        on_incident: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
         self._settings = Settings(
             dirpath,
@@ -72,6 +74,9 @@ class ResilienceCallback(Callback):
             end_time,
             replay_batches,
         )
+        if on_incident is not None and not callable(on_incident):
+            raise TypeError(f"on_incident must be a function that takes the incident, not {on_incident!r}.")
+        self._on_incident = on_incident
         self._artifacts = _check_artifacts(artifacts)
         self._prefetches: list[Prefetch] = []
         self._session: Session | None = None
@@ -93,6 +98,11 @@ class ResilienceCallback(Callback):
         if (trainer := internals.trainer_behind(log)) is not None and trainer.state.status == "running":
             self._begin(trainer)
 
+    def on_incident(self, incident: dict[str, Any]) -> None:
+        """Called on one rank after the save, on a thread of its own, with the incident file's contents. It has 5 s."""
+        if self._on_incident:
+            self._on_incident(incident)
+
     def _settings_for(self, trainer: Trainer) -> Settings:
         if sum(isinstance(callback, ResilienceCallback) for callback in internals.callbacks(trainer)) > 1:
             raise ValueError("The Trainer has more than one ResilienceCallback. Keep one.")
@@ -106,7 +116,7 @@ class ResilienceCallback(Callback):
         settings = self._settings_for(trainer)
         # First, so that on an error we have saved before another callback starts a collective.
         internals.callbacks(trainer).sort(key=lambda callback: callback is not self)
-        self._session = Session(trainer, settings)
+        self._session = Session(trainer, settings, self.on_incident)
         if trainer.local_rank == 0:
             self._prefetches = [artifact._prefetch() for artifact in self._artifacts]
 

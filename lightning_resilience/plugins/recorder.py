@@ -36,6 +36,7 @@ class Recorder:
         self._trainer, self._phases, self._bookmarks, self._slots = trainer, phases, bookmarks, slots
         self.precautions: Precautions | None = None
         slots.sharded = any(map(optimizer_shards.is_sharded, trainer.optimizers))
+        bookmarks.updates_on_host = any(w.device.type != state.device.type for _, w in state.local_weights())
         self._kept = -1
         self._provisional: tuple[int, _Staged | None, Event | None] | None = None
         #: For a sharded model: puts this rank's shards where they outlive it.

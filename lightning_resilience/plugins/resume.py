@@ -4,9 +4,11 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 
@@ -98,7 +100,7 @@ class Resume:
         # holds. What they do to the things that it does hold is then undone.
         small, progress = state.capture_small(), state.progress.capture()
         weights = plain.fingerprints(state.local_weights())
-        with state.logbook.muted():
+        with state.logbook.muted(), self._keeping_parameter_groups():
             with self._as_of_epoch(loop["train_loader_epoch"]):
                 fit_loop.setup_data()
             fit_loop.reset()
@@ -212,6 +214,24 @@ class Resume:
                 f"the script's optimizer has changed ({shown}), but the run goes on with its saved settings. "
                 "To use the new ones, start afresh with ResilienceCallback(resume=False)."
             )
+
+    @contextmanager
+    def _keeping_parameter_groups(self) -> Iterator[None]:
+        """A hook that runs again may add a group that the checkpoint has brought back already."""
+
+        def add(optimizer: Any, original: Callable[[dict[str, Any]], None], group: dict[str, Any]) -> None:
+            added = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+            known = {id(weight) for present in optimizer.param_groups for weight in present["params"]}
+            if not known.issuperset(map(id, added)):
+                original(group | {"params": added})
+
+        patches = Patches()
+        for optimizer in self._trainer.optimizers:
+            patches.around(optimizer, "add_param_group", partial(add, optimizer))
+        try:
+            yield
+        finally:
+            patches.undo()
 
     @contextmanager
     def _as_of_epoch(self, epoch: float) -> Iterator[None]:

@@ -29,6 +29,7 @@ from lightning_resilience.launch import invocation
 from lightning_resilience.launch.membership import Place, RunChoice, join
 from lightning_resilience.launch.response import Response
 from lightning_resilience.launch.slurm import Slurm, SlurmSettings, check_tasks
+from lightning_resilience.launch.status import StatusReporter
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.backward_check import BackwardCheck
@@ -64,7 +65,8 @@ def _sharded_checkpoints() -> Any:
 
 
 class Session:
-    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, on_incident: Callable[[dict[str, Any]], None]) -> None:
+        self._on_incident = on_incident
         self._trainer, self._settings = trainer, settings
         self._fitting = trainer.state.fn == "fit"
         self._initial_seed = torch.initial_seed()
@@ -122,6 +124,9 @@ class Session:
             self._keep_ranks_in_step(trail)
         patches.after(*internals.end_of_call(trainer), self._finish)
 
+        response.report_status = StatusReporter(board, phases, member.folder).stop
+        patches.on_undo(response.report_status)
+        response.on_incident = self._on_incident
         response.watchdog.start()
         patches.on_undo(response.watchdog.stop)
         response.signals.install(response.watchdog.wakeup_descriptor, patches)
@@ -254,7 +259,9 @@ class Session:
         roles = from_all_ranks(own, state.device, torch.distributed.ReduceOp.SUM)
         alias = "state_dict" if isinstance(trainer.strategy, ModelParallelStrategy) else None  # where it looks
         describe = partial(_sharded_checkpoints().describe, state, state.shards)
-        saver = ShardedSaver(*common, describe, roles, alias, self._phases.deadlines.of("checkpoint").limit)
+        saver = ShardedSaver(
+            *common, describe, self._queue, roles, alias, self._phases.deadlines.of("checkpoint").limit
+        )
         recorder.take_snapshot = saver.keep
         return saver
 

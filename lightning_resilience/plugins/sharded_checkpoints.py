@@ -10,8 +10,9 @@ from lightning.pytorch import Trainer
 
 from lightning_resilience import plain
 from lightning_resilience.checkpoint.bookmarks import Holding
+from lightning_resilience.checkpoint.saved_state import KEY
 from lightning_resilience.checkpoint.shard_format import ShardReader
-from lightning_resilience.checkpoint.sharded_saver import META
+from lightning_resilience.checkpoint.sharded_saver import META, WRITERS, rest_of
 from lightning_resilience.checkpoint.sharded_state import Entry, ShardedState
 from lightning_resilience.plugins.trainer_state import TrainerState
 
@@ -34,12 +35,7 @@ def describe(
         differences.append("what a module keeps in get_extra_state is not saved")
     buffers = {name: plain.unpack(packed) for name, packed in plain.loads(bookmark.local)["buffers"].items()}
     entries = shards.entries(buffers | bookmark.shared["restless weights"], state.optimizer_state_at(bookmark))
-
-    def aside() -> Iterator[Entry]:
-        with state.queue.aside():
-            yield from chain(entries, shards.groups(settings))
-
-    return aside(), rest, differences
+    return chain(entries, shards.groups(settings)), rest, differences
 
 
 def load(trainer: Trainer, ours: Path, original: Callable[..., Any], /, path: Any, **options: Any) -> Any:
@@ -47,6 +43,9 @@ def load(trainer: Trainer, ours: Path, original: Callable[..., Any], /, path: An
     if Path(path) != ours:
         return original(path, **options)
     rest = torch.load(ours / META, weights_only=False, map_location="cpu")
+    if len(rest[WRITERS]) == trainer.world_size:
+        own = torch.load(ours / rest_of(rest[WRITERS][trainer.global_rank]), weights_only=False, map_location="cpu")
+        rest = own | {KEY: rest[KEY]}
     with torch.no_grad():
         sharded_state_of(trainer).load(ShardReader(ours, trainer.global_rank), rest[_GROUPS])
     return rest

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from lightning_resilience.console import say
 from lightning_resilience.watch.deadlines import STEPS, Deadline, Deadlines
 from lightning_resilience.watch.heartbeat import HeartbeatPage, Position
+from lightning_resilience.watch.phase_log import PhaseLog
 from lightning_resilience.watch.timeouts import Duration, to_seconds
 
 # The phases that have no field of their own in `Timeouts`.
@@ -29,6 +30,7 @@ class Phases:
         self.owner = (os.getpid(), threading.get_ident())
         #: Called before work that is likely to fail.
         self.before_risk: Callable[[], None] = lambda: None
+        self.log = PhaseLog()
         self._page = page
         self._progress = 0
         self._bookmark = -1
@@ -54,6 +56,8 @@ class Phases:
         self._escaped = None
         if self._step_started is not None:
             self.deadlines.observe(self.name, now - self._step_started)
+            if self.name == "train_step":
+                self.log.note_step(now - self._step_started)
         self._step_started = now if name in STEPS else None
         self._switch(name, self.deadlines.of(_TIMEOUT_OF.get(name, name)))
 
@@ -91,6 +95,7 @@ class Phases:
 
     def _switch(self, name: str, deadline: Deadline) -> None:
         self._progress += 1
+        self.log.note(name)
         self.name, self._deadline = name, Deadline(math.inf) if self._unlimited else deadline
         self._publish()
 

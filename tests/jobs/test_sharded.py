@@ -43,6 +43,38 @@ def test_the_callback_alone_saves_the_stock_strategies_across_hosts(job, unbroke
     assert (run.run().results(), run.batches_redone <= 1, run.checkpoints) == (unbroken(run), True, [])
 
 
+EXTRAS = """
+class Average(pl.Callback):
+    shards = None
+    def on_train_batch_end(self, trainer, model, *_):
+        own = [getattr(weight, "_local_tensor", weight).detach() for weight in model.parameters()]
+        self.shards = [0.5 * (old + new) for old, new in zip(self.shards or own, own)]
+    def on_train_end(self, trainer, model):
+        record("done", "average", digest(self.shards))
+    def state_dict(self):
+        return {"shards": self.shards}
+    def load_state_dict(self, state):
+        self.shards = state["shards"]
+class Model(Sharded):
+    scale = torch.ones(2, requires_grad=True)
+    def configure_optimizers(self):
+        return torch.optim.Adam([{"params": self.net[1:].parameters()}, {"params": [self.scale]}], foreach=False)
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters(), "lr": 0.001})
+    def on_before_zero_grad(self, optimizer):
+        self.zero_grad()
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * self.scale.mean()
+"""
+
+
+def test_callbacks_shards_later_groups_and_tensors_outside_the_model_come_back(job, unbroken):
+    faults = [fault("raise", 1, 8), fault("raise", 0, 14)]
+    run = job(script("fsdp2", "Model, callbacks=[Average()]", EXTRAS), faults=faults).run()
+    assert (run.results(), run.batches_redone, run.attempts) == (unbroken(run), 0, 3)
+
+
 def test_snapshots_are_frequent(job, unbroken):
     pause = "pause = At('on_train_batch_start', lambda _: time.sleep(1.1 * first_time(RANK)), step=1)"
     run = job(script("fsdp2", "callbacks=[pause]", pause), faults=[fault("kill", 1, 5)], timed_saves=True).run()

@@ -8,8 +8,8 @@ import torch
 
 from lightning_resilience import ResilienceCallback, plain
 from lightning_resilience.checkpoint import archive, tenancy
-from lightning_resilience.checkpoint.archive import Checkpoint
 from lightning_resilience.checkpoint.identity import without_free_options
+from lightning_resilience.checkpoint.names import Checkpoint
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.checkpoint.schedule import Schedule
 from lightning_resilience.checkpoint.storage import Storage

@@ -1,0 +1,32 @@
+"""What a checkpoint's name says. The command line reads it too, so it needs no torch."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_NAME = re.compile(r"step-(\d+)-(\d+)(-nonfinite)?\.ckpt")
+KEPT = 3
+
+
+class Checkpoint(NamedTuple):
+    """What a file's name says. They sort from the oldest to the newest."""
+
+    serial: int
+    step: int
+    finite: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:08d}-{self.serial}{'' if self.finite else '-nonfinite'}.ckpt"
+
+
+def checkpoints_among(names: Iterable[str]) -> list[Checkpoint]:
+    matches = map(_NAME.fullmatch, set(names))
+    found = [(Checkpoint(int(match[2]), int(match[1]), not match[3]), match[0]) for match in matches if match]
+    return sorted(checkpoint for checkpoint, name in found if checkpoint.name == name)
+
+
+def expendable(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """All but the newest few, and the newest from before the weights went to NaN or infinity."""
+    last_finite = max((checkpoint for checkpoint in checkpoints if checkpoint.finite), default=None)
+    return [checkpoint for checkpoint in sorted(checkpoints)[:-KEPT] if checkpoint != last_finite]

@@ -1,0 +1,1 @@
+"""The `lightning-resilience` command. Nothing here imports torch."""

@@ -1,0 +1,93 @@
+"""Says what happened to a distributed training job."""
+
+import argparse
+import json
+import signal
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from lightning_resilience import __version__
+from lightning_resilience.cli import explain, report, status
+from lightning_resilience.cli.run import InputError, read_run
+from lightning_resilience.console import printable
+from lightning_resilience.diagnosis.incident import Incident
+from lightning_resilience.files import write_whole
+
+_WATCH_INTERVAL = 2.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def _show(lines: Iterable[str]) -> None:
+    text = printable("\n".join(lines)) + "\n"
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.flush()
+
+
+def _explain(options: argparse.Namespace) -> None:
+    incident, remarks = explain.find_incident(options.paths)
+    if options.json:
+        print(
+            (incident or Incident("unknown", [], "unknown", 0, " ".join(remarks), 0.0, exit_status=0)).encode().decode()
+        )
+    else:
+        _show([*explain.describe(incident), *[""] * bool(remarks), *remarks] if incident else remarks)
+
+
+def _status(options: argparse.Namespace) -> None:
+    while True:
+        run = read_run(options.run)
+        if options.json:
+            print(json.dumps({key: value for key, value in run.items() if key != "calls"}), flush=True)
+        else:
+            print(_CLEAR_SCREEN * (options.watch and sys.stdout.isatty()), end="", flush=True)
+            _show([*status.describe(run), *[""] * options.watch])
+        if not options.watch or run["state"] == "finished":
+            return
+        time.sleep(_WATCH_INTERVAL)
+
+
+def _report(options: argparse.Namespace) -> None:
+    run = read_run(options.run)
+    path = options.output or Path(run["run"], "report.html")
+    with write_whole(path, durable=False) as file:
+        file.write(report.render(run).encode(errors="backslashreplace"))
+    if options.json:
+        print(json.dumps({"report": str(path), **run}))
+    else:
+        _show([str(path)])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lightning-resilience", description=__doc__)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    explaining = commands.add_parser("explain", help="name the cause of a failure")
+    explaining.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a run's folder, an incident file, logs, or - for stdin"
+    )
+    watching = commands.add_parser("status", help="show how a live or an ended run stands")
+    watching.add_argument("--watch", action="store_true", help="refresh until the run has finished")
+    reporting = commands.add_parser("report", help="write an HTML page about a run")
+    reporting.add_argument("-o", "--output", type=Path, help="default: report.html in the run's folder")
+    for command in (watching, reporting):
+        command.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or the folder that holds it")
+    for command, action in ((explaining, _explain), (watching, _status), (reporting, _report)):
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.set_defaults(action=action)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.action(options)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except (InputError, OSError) as error:
+        print(printable(f"lightning-resilience: {error}"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

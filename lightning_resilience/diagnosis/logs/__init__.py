@@ -1,0 +1,1 @@
+"""Reads the raw log of any PyTorch job."""

@@ -1,0 +1,155 @@
+"""Turns logs into sightings: lines that show a failure, with who wrote them."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import IO
+
+from lightning_resilience.diagnosis.logs import records, tracebacks
+from lightning_resilience.diagnosis.logs.records import Record, Source
+from lightning_resilience.diagnosis.logs.scanner import CONTEXT_BYTES, Hit, Scanner
+from lightning_resilience.diagnosis.logs.signatures import SIGNATURES, Signature
+from lightning_resilience.diagnosis.logs.tracebacks import Stack
+
+_BEFORE, _AFTER = 700, 1500
+_LONGEST_QUOTE = 300
+# Reading a stack means reading the context, so each kind of line gets only so many.
+_STACKS_PER_KIND, _MOST_STACKS = 8, 150
+_RANK_IN_NAME = re.compile(r"rank[-_.]?(\d{1,6})", re.IGNORECASE)
+_LOCAL_RANK_IN_NAME = re.compile(r"attempt_\d+/(\d{1,4})/std(?:out|err)|local[-_]?rank[-_.]?(\d{1,4})")
+
+
+@dataclass
+class Sighting:
+    file: str
+    line: int
+    offset: int
+    source: Source
+    text: str
+    #: None for an exception that no signature knows.
+    signature: Signature | None
+    fields: dict[str, str] = field(default_factory=dict)
+    #: Its type and message.
+    exception: tuple[str, str] | None = None
+    stack: Stack = field(default_factory=Stack)
+
+    @property
+    def role(self) -> str:
+        return self.signature.role if self.signature else "cause"
+
+    @property
+    def name(self) -> str:
+        return self.signature.name if self.signature else "exception"
+
+
+class LogReader:
+    def __init__(self) -> None:
+        self.sightings: list[Sighting] = []
+        #: Exceptions after which training went on.
+        self.survived: list[Sighting] = []
+        self.scanner = Scanner({anchor for row in SIGNATURES for anchor in row.anchors} | tracebacks.ANCHORS)
+        self._stacks_read: Counter[object] = Counter()
+        self._is_real: dict[object, bool] = {}
+        self._seen: set[object] = set()
+        self._last_exception: dict[Source, Sighting] = {}
+
+    def read(self, stream: IO[bytes], name: str) -> None:
+        self._last_exception = {}
+        for hit in self.scanner.scan(stream):
+            before = records.decode(hit.data[max(hit.at - _BEFORE, 0) : hit.at])
+            after = records.decode(hit.data[hit.at : hit.at + _AFTER])
+            record = records.around(before, after)
+            if after.startswith(tracebacks.HEADER):
+                self._on_header(hit, record, name)
+            else:
+                self._on_record(hit, record, name, before, after)
+
+    def _on_header(self, hit: Hit, record: Record, name: str) -> None:
+        if "[resilience]" in record.text or not self._may_read_stack(("header", record.source.rank is None)):
+            return
+        start = hit.data.rfind(b"\n", max(hit.at - _BEFORE, 0), hit.at) + 1 or hit.at
+        after = records.decode(hit.data[start : start + CONTEXT_BYTES // 2])
+        if found := tracebacks.unusual_exception(record.source, after):
+            kind, message, at = found
+            line, text = hit.line + after.count("\n", 0, at), f"{kind}: {message}".removesuffix(": ")
+            stack = tracebacks.stack_before(record.source, after[:at])
+            sighting = Sighting(
+                name, line, hit.offset + at, _named(record.source, name), text, None, {}, (kind, message), stack
+            )
+            (self.survived if tracebacks.was_survived(after[at:]) else self.sightings).append(sighting)
+
+    def _on_record(self, hit: Hit, record: Record, name: str, before: str, after: str) -> None:
+        exception = tracebacks.exception_in(record)
+        signature, fields = _match(record, before, after)
+        key = (name, record.source, signature and signature.name, exception and exception[0], *fields.values())
+        if not (signature or exception) or key in self._seen:
+            return
+        text = _excerpt(record.text, after)
+        sighting = Sighting(name, hit.line, hit.offset, _named(record.source, name), text, signature, fields, exception)
+        if sighting.role == "cause" and sighting.name != "our verdict" and not self._is_fatal(hit, record, sighting):
+            return
+        if sighting.role in ("timeout", "loss") and self._may_read_stack(sighting.name):
+            sighting.stack = self._stack_of_waiter(hit, record, exception is not None)
+        self._seen.add(key)
+        earlier = self._last_exception.get(record.source) if sighting.stack.is_chained else None
+        if exception:
+            self._last_exception[record.source] = sighting
+        if earlier and earlier.signature is None and signature is None:  # the last of a chain is the one that ended it
+            vars(earlier).update(vars(replace(sighting, offset=earlier.offset)))
+            self._last_exception[record.source] = earlier
+        elif not (earlier and signature is None):
+            self.sightings.append(sighting)
+
+    def _is_fatal(self, hit: Hit, record: Record, sighting: Sighting) -> bool:
+        """An error's name in a message is no exception, and neither is one that the job went on after."""
+        kind = sighting.name, sighting.exception and sighting.exception[0], re.sub(r"\d", "", sighting.text[:60])
+        if not self._may_read_stack(kind):
+            return self._is_real.get(kind, sighting.signature is not None)
+        if sighting.exception:
+            before = records.decode(hit.data[max(hit.at - CONTEXT_BYTES, 0) : hit.at])
+            sighting.stack = tracebacks.stack_before(record.source, before)
+        is_raised = sighting.signature is not None or bool(sighting.stack.frames)
+        survived = is_raised and tracebacks.was_survived(records.decode(hit.data[hit.at : hit.at + CONTEXT_BYTES]))
+        if survived:
+            self.survived.append(sighting)
+        self._is_real[kind] = is_raised and not survived and not sighting.stack.is_ignored
+        return self._is_real[kind]
+
+    def _stack_of_waiter(self, hit: Hit, record: Record, is_exception: bool) -> Stack:
+        """A warning from C++ comes before the traceback that it leads to."""
+        low, high = (hit.at - CONTEXT_BYTES, hit.at) if is_exception else (hit.at, hit.at + CONTEXT_BYTES // 4)
+        return tracebacks.stack_before(record.source, records.decode(hit.data[max(low, 0) : high]))
+
+    def _may_read_stack(self, kind: object) -> bool:
+        if self._stacks_read[kind] >= _STACKS_PER_KIND or self._stacks_read.total() >= _MOST_STACKS:
+            return False
+        self._stacks_read[kind] += 1
+        return True
+
+
+def _match(record: Record, before: str, after: str) -> tuple[Signature | None, dict[str, str]]:
+    text = record.text
+    if after.startswith("exitcode") and "failed (" not in before[-9:]:  # torchrun's table spreads over lines
+        lines = [records.parse(line).text for line in records.split(before[-400:] + after.partition(")")[0])]
+        text = " ".join([line for line in lines if line.strip()][-3:])[-300:]
+    for row in SIGNATURES:
+        if any(anchor in text for anchor in row.anchors) and (matches := list(row.pattern.finditer(text))):
+            match = matches[-1 if row.role == "report" else 0]
+            return row, {name: value for name, value in match.groupdict().items() if value}
+    return None, {}
+
+
+def _excerpt(text: str, after: str) -> str:
+    start = max(text.find(after[:8]) - _LONGEST_QUOTE // 2, 0) if len(text) > _LONGEST_QUOTE else 0
+    excerpt = text[start : start + _LONGEST_QUOTE].strip()
+    return "..." * (start > 0) + excerpt + "..." * (len(text) > start + _LONGEST_QUOTE)
+
+
+def _named(source: Source, file: str) -> Source:
+    """With one file for each rank, its name may be all that tells the rank."""
+    if source.rank is None and source.local_rank is None:
+        if local := _LOCAL_RANK_IN_NAME.search(file):
+            return source._replace(local_rank=int(local[1] or local[2]))
+        if match := _RANK_IN_NAME.search(file.rpartition("/")[2]):
+            return source._replace(rank=int(match[1]))
+    return source

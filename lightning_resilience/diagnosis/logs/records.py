@@ -1,0 +1,73 @@
+"""Cuts a log's text into records, each with the process that wrote it, even where line breaks are lost."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
+# torchrun's local rank and torch's global one. Either also marks the start of a record in the middle of a line.
+_TAG = r"\[(?:default|trainer|worker|rank)\d{1,6}\]:"
+_BREAK = re.compile(rf"[\r\n]|(?<!\]:)(?<!\]: )(?<!\d: )(?<!\] )(?={_TAG})")
+_PREFIX = re.compile(
+    r" {0,8}(?:(?P<task>\d{1,6}): "  # srun --label
+    r"|\[(?:default|trainer|worker)(?P<local>\d{1,6})\]: ?"
+    r"|\[rank(?P<rank>\d{1,6})\]: ?"
+    r"|\[pod/(?P<pod>[^/\]]{1,200})[^\]]{0,200}\] "  # kubectl logs --prefix
+    r"|\d{4}-\d\d-\d\dT[\d:.]{8,20}(?:Z|[+-]\d\d:\d\d) (?:std(?:out|err) [FP] )?"  # and --timestamps
+    r"|(?P<name>[\w.-]{1,100}) +\| "  # docker compose
+    r"|(?P<node>[a-z][a-z0-9.-]{0,100}\d): )"  # pdsh
+)
+
+
+class Source(NamedTuple):
+    #: A Slurm task, a pod or a host, as the log labels it.
+    label: str | None = None
+    local_rank: int | None = None
+    rank: int | None = None
+    host: str | None = None
+
+
+class Record(NamedTuple):
+    source: Source
+    text: str
+
+
+def decode(data: bytes) -> str:
+    return _COLOUR.sub("", data.decode(errors="replace"))
+
+
+def parse(line: str) -> Record:
+    found: dict[str, str] = {}
+    at = 0
+    for _ in range(6):
+        if (match := _PREFIX.match(line, at)) is None:
+            break
+        found |= {name: value for name, value in match.groupdict().items() if value}
+        at = match.end()
+    host = found.get("pod") or found.get("name") or found.get("node")
+    local, rank = (int(found[name]) if name in found else None for name in ("local", "rank"))
+    return Record(Source(found.get("task", host), local, rank, host), line[at:].rstrip())
+
+
+def split(text: str) -> list[str]:
+    return _BREAK.split(text)
+
+
+def around(before: str, after: str) -> Record:
+    """The record that holds the start of `after`."""
+    line = before[max(before.rfind("\n"), before.rfind("\r")) + 1 :]
+    head = split(line)
+    record = parse(head[-1] + split(after)[0])
+    if len(head) > 1 and record.source.label is None:  # a launcher's label is at the line's start only
+        outer = parse(head[0]).source
+        return record._replace(source=record.source._replace(label=outer.label, host=outer.host))
+    return record
+
+
+def written_by(source: Source, text: str) -> Iterator[str]:
+    for line in split(text):
+        if source.rank is None or f"[rank{source.rank}]" in line:
+            record = parse(line)
+            same_rank = source.rank is not None and record.source.rank == source.rank
+            if (same_rank or record.source == source) and record.text:
+                yield record.text

@@ -1,0 +1,83 @@
+"""Python's exceptions in a log, with their stacks."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_resilience.diagnosis.logs import records
+from lightning_resilience.diagnosis.logs.records import Record, Source
+from lightning_resilience.diagnosis.stacks import Frame
+
+HEADER = "Traceback (most recent call last)"
+ANCHORS = {"Error", "Exception", "error: ", "Interrupt", HEADER}
+_NAME = r"(?:\w{1,60}\.){0,9}(?P<type>\w{0,60}(?:Error|Exception|[a-z]error|Interrupt))"
+_ALONE = re.compile(rf"{_NAME}(?:: (?P<message>.*))?$")
+_AFTER_A_FRAME = re.compile(rf" {_NAME}: (?P<message>.*)")  # where line breaks are lost
+_ANY_NAME = re.compile(r"(?:\w+\.)*(?P<type>[A-Z]\w+)(?:: (?P<message>.*))?$")
+_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}), in ?(\S*)[ \t]*\n?[ \t]*((?:(?!File ")[^\n]){0,200})')
+_CHAINED = ("During handling of the above", "was the direct cause of", "Original Traceback")
+_PROGRESS = re.compile(r"(?i)\b(?:step|epoch|iter|iteration)\W{1,3}\d")
+# After a fatal error no rank gets much further.
+_SURVIVED_AFTER = 20
+
+
+class Stack(NamedTuple):
+    frames: tuple[Frame, ...] = ()
+    text: str = ""
+    #: Whether it continues the same process's last traceback.
+    is_chained: bool = False
+    is_ignored: bool = False
+
+
+def exception_in(record: Record) -> tuple[str, str] | None:
+    match = _ALONE.match(record.text.lstrip())
+    if match is None and 'File "' in record.text:
+        match = _AFTER_A_FRAME.search(record.text, record.text.rfind('File "'))
+    return (match["type"], match["message"] or "") if match else None
+
+
+def unusual_exception(source: Source, after: str) -> tuple[str, str, int] | None:
+    """One whose name no anchor finds, by where it stands: its name, its message, and how far on it is."""
+    after_frame = False
+    for line in list(records.written_by(source, after))[1:]:
+        if not (line.lstrip().startswith('File "') or line.startswith(" ") or after_frame):
+            match = _ANY_NAME.match(line)
+            return (
+                (match["type"], match["message"] or "", after.find(line)) if match and not _ALONE.match(line) else None
+            )
+        after_frame = line.lstrip().startswith('File "')
+    return None
+
+
+def stack_before(source: Source, before: str) -> Stack:
+    text = "\n".join(records.written_by(source, before))
+    earlier, header, own = text.rpartition(HEADER)
+    if not header and "File " not in text[-1000:]:
+        return Stack()
+    own = own[-20_000:]
+    frames = tuple(Frame(file, int(line), name, code.strip()) for file, line, name, code in _FRAME.findall(own))
+    lead_in = earlier[-200:] + header
+    is_last = 'File "' in own[-1500:]  # or the traceback belongs to an earlier exception
+    chained, ignored = any(phrase in lead_in for phrase in _CHAINED), "Exception ignored" in lead_in
+    return Stack(frames, header + own, chained, ignored) if is_last else Stack()
+
+
+def was_survived(after: str) -> bool:
+    return len(_PROGRESS.findall(after.partition(HEADER)[0])) >= _SURVIVED_AFTER
+
+
+def activity(frames: Sequence[Frame]) -> str | None:
+    """What the stack was busy with, where that is telling."""
+    functions = {frame.function for frame in frames}
+    return next((text for function, text in _ACTIVITIES.items() if function in functions), None)
+
+
+_ACTIVITIES = {
+    "_shape_inference": "pipeline shape inference, in the first step",
+    "_sync_buffers": "DDP's buffer broadcast",
+    "init_process_group": "init_process_group",
+    "save_checkpoint": "save_checkpoint",
+    "barrier": "a barrier",
+    "backward": "the backward pass",
+    **{name: name for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "recv", "send")},
+}

@@ -1,0 +1,272 @@
+"""Finds the first real failure among a log's sightings, and tells it from the errors that follow from it."""
+
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_resilience.console import name_ranks
+from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence
+from lightning_resilience.diagnosis.incident import Incident, Kind
+from lightning_resilience.diagnosis.logs.identities import Identities
+from lightning_resilience.diagnosis.logs.reader import LogReader, Sighting
+from lightning_resilience.diagnosis.logs.tracebacks import activity
+from lightning_resilience.diagnosis.stacks import users_frame
+from lightning_resilience.diagnosis.verdict import UNKNOWN_PHASE, judge, overview, signal_name
+from lightning_resilience.redaction import redact
+
+_SIGNALS = {"Killed": "SIGKILL", "Segmentation fault": "SIGSEGV", "Bus error": "SIGBUS", "Aborted": "SIGABRT"}
+# No launcher and no peer ends a process with these, short of a timeout.
+_OWN_DEATHS = (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS)
+_KINDS: dict[str, Kind] = {"died": "killed", "exited": "killed", "hung": "hang", "made progress": "hang"}
+_KINDS |= {"raised": "exception", "fell out of step": "desync", "received SIG": "preempted"}
+_MOST_QUOTES, _MOST_RANKS = 3, 10**6
+_SAME_SIZE_EVERYWHERE = ("ALLREDUCE", "BROADCAST", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
+_FOLLOWERS = {"timeout": "timeouts", "loss": "broken connections", "report": "exits"}
+_LAUNCHERS_ONLY = "The launcher only says how it ended. Keep each rank's own output (torchrun --tee 3, srun --label)."
+
+
+def diagnose(reader: LogReader) -> Incident | None:
+    """None if the log shows no failure."""
+    return _Diagnosis(reader).incident()
+
+
+def _status(sighting: Sighting) -> int:
+    name = sighting.fields.get("signal", "")
+    number = getattr(signal, _SIGNALS.get(name, name), None) if name else None
+    return -int(number) if number else int(sighting.fields.get("status", 1))
+
+
+def _prefix(sighting: Sighting) -> str:
+    return "" if sighting.source.rank is None else f"[rank{sighting.source.rank}]: "
+
+
+def _ranks_in(text: str) -> list[int]:
+    spans = ([int(end) for end in part.split("-") if end.strip()] for part in text.split(",") if part.strip(" -"))
+    return sorted({rank for span in spans for rank in range(span[0], min(span[-1], _MOST_RANKS) + 1)})
+
+
+class _Diagnosis:
+    def __init__(self, reader: LogReader) -> None:
+        self._all, self._is_complete = reader.sightings, not reader.scanner.skipped
+        self._names = Identities(self._all)
+        self._first_timeout: dict[str, int] = {}
+        for sighting in self._with_role("timeout"):
+            self._first_timeout.setdefault(sighting.file, sighting.offset)
+
+    def incident(self) -> Incident | None:
+        ours = [s for s in self._all if s.name == "our verdict"]
+        causes = [s for s in self._with_role("cause") if self._precedes_timeouts(s) or s.signature]
+        deaths = [s for s in self._with_role("report") if _status(s) in _OWN_DEATHS and self._precedes_timeouts(s)]
+        waits = self._with_role("timeout", "loss")
+        if ours:
+            return self._ours(ours[0])
+        if causes and (self._precedes_timeouts(causes[0]) or causes[0].name != "time limit" or not waits):
+            # Across files there is no order, and a known cause is the likelier first.
+            return self._cause(next((s for s in causes if s.signature and s.file != causes[0].file), causes[0]), causes)
+        if deaths:
+            return self._death(deaths[0])
+        if network := [s for s in self._all if s.name == "network" and self._precedes_timeouts(s)]:
+            return self._cause(network[0], network)
+        hints = self._with_role("hint")
+        if waits and not (hints and hints[0].file == waits[0].file and hints[0].offset < waits[0].offset):
+            return self._wait(waits[0])
+        if hints:
+            return self._cause(hints[0], hints)
+        return next((self._death(report) for report in self._with_role("report")), None)
+
+    def _with_role(self, *roles: str) -> list[Sighting]:
+        return [sighting for sighting in self._all if sighting.role in roles]
+
+    def _precedes_timeouts(self, sighting: Sighting) -> bool:
+        return sighting.offset <= self._first_timeout.get(sighting.file, sighting.offset)
+
+    def _evidence(self, sighting: Sighting) -> Evidence:
+        """Its rank is -1 if the log does not tell."""
+        rank, stack, error = self._names.rank(sighting), sighting.stack, None
+        if sighting.exception:
+            kind, message = sighting.exception
+            text = redact(f"{stack.text.rpartition(chr(10))[0]}\n{kind}: {message}".strip())
+            error = Error(kind, redact(message[:500]), text, follows_from_peer=sighting.role != "cause")
+        waits_in = (sighting.fields.get("op") or activity(stack.frames)) if sighting.role != "cause" else None
+        host = self._names.host(sighting) or ""
+        frames = tuple(frame._replace(code=redact(frame.code)) for frame in stack.frames)
+        return Evidence(
+            -1 if rank is None else rank,
+            host,
+            "responsive",
+            UNKNOWN_PHASE,
+            0,
+            waits_in=waits_in,
+            frames=frames,
+            error=error,
+        )
+
+    def _finish(self, incident: Incident, relied_on: Sequence[Sighting], remedy: str | None) -> Incident:
+        chosen = set(map(id, relied_on))
+        followers = Counter(_FOLLOWERS[s.role] for s in self._with_role(*_FOLLOWERS) if id(s) not in chosen)
+        details = [*incident.details]
+        if followers and relied_on[0].role in ("cause", "report", "hint"):
+            details.append(f"The other errors follow from that: {', '.join(followers)}.")
+        tables = [s for s in self._all if s.name == "torchrun's table"]
+        if (
+            tables
+            and incident.culprit_ranks
+            and not any(int(s.fields["rank"]) in incident.culprit_ranks for s in tables)
+        ):
+            details.append(f"torchrun's report names {name_ranks({int(s.fields['rank']) for s in tables})}: victims.")
+        by_rank: dict[int, Evidence] = {}
+        for sighting in [*relied_on, *self._with_role("timeout", "loss")]:
+            if (found := self._evidence(sighting)).rank >= 0:
+                by_rank.setdefault(found.rank, found)
+        quotes = [
+            {"file": s.file, "line": s.line, "text": redact(f"{_prefix(s)}{s.text}")} for s in relied_on[:_MOST_QUOTES]
+        ]
+        ranks = [overview(by_rank[rank]) for rank in sorted(by_rank)]
+        return replace(incident, details=details, remedy=remedy or None, quotes=quotes, ranks=ranks)
+
+    def _plain(self, kind: Kind, culprits: list[int], summary: str, sighting: Sighting) -> Incident:
+        found = self._evidence(sighting)
+        frame, error = users_frame(found.frames), found.error
+        incident = Incident(kind, culprits, UNKNOWN_PHASE, 0, redact(summary), 0.0, line=frame and str(frame))
+        return replace(
+            incident,
+            error_type=error.type if error else None,
+            traceback=error.traceback if error and found.frames else None,
+        )
+
+    def _ours(self, sighting: Sighting) -> Incident:
+        fields = sighting.fields
+        kind = _KINDS.get(fields["deed"], "unreachable")
+        culprits = [] if kind == "preempted" else _ranks_in(fields.get("ranks", ""))
+        incident = replace(self._plain(kind, culprits, fields["verdict"], sighting), host=fields.get("host"))
+        assert sighting.signature is not None
+        return self._finish(incident, [sighting], sighting.signature.remedy)
+
+    def _cause(self, first: Sighting, causes: Sequence[Sighting]) -> Incident:
+        def likeness(sighting: Sighting) -> object:
+            return sighting.name if sighting.signature else sighting.exception and sighting.exception[0]
+
+        alike = [first, *(s for s in causes if s is not first and likeness(s) == likeness(first))]
+        signature, names = first.signature, self._names
+        if signature and signature.kind == "killed" and names.rank(first) is None:  # the launcher knows whom it hit
+            alike += [s for s in self._with_role("report") if _status(s) in _OWN_DEATHS][:2]
+        evidence = {found.rank: found for s in reversed(alike) if (found := self._evidence(s)).rank >= 0}
+        if signature is None and evidence:
+            ordered = sorted(evidence.values(), key=lambda found: not found.frames)
+            incident = judge(Alarm("error", ordered[0].rank), ordered, world_size=0, now=0.0)
+            return self._finish(replace(incident, host=incident.host or None), alike, "Fix that error; it came first.")
+        if signature is None:
+            assert first.exception is not None
+            summary = f"{names.who(first)} raised {': '.join(filter(None, first.exception))[:500]}"
+            return self._finish(self._plain("exception", [], summary, first), alike, "Fix that error; it came first.")
+        culprits = [] if signature.kind in ("preempted", "desync") else sorted(evidence)
+        host = next(filter(None, map(names.host, alike)), None)
+        if signature.kind == "preempted":
+            who, host = "the job", None
+        elif evidence:
+            who = name_ranks(evidence) + f" ({host})" * bool(host)
+        else:
+            who = f"node {host}" if host and signature.kind == "unreachable" else names.who(first)
+            who = "the job" if who == "a process" and signature.kind == "unreachable" else who
+        incident = self._plain(signature.kind, culprits, f"{who} {signature.what.format_map(first.fields)}", first)
+        return self._finish(replace(incident, host=host), alike, signature.remedy)
+
+    def _death(self, report: Sighting) -> Incident:
+        status, found = _status(report), self._evidence(report)
+        table = next(
+            (s for s in self._all if s.name == "torchrun's table" and s.fields["pid"] == report.fields.get("pid")),
+            report,
+        )
+        if found.rank >= 0:
+            dead = replace(found, condition="exited", exit_status=status)
+            incident = judge(Alarm("exit", dead.rank), [dead], world_size=0, now=0.0)
+        else:
+            how = f"died of {signal_name(-status)}" if status < 0 else f"exited with status {status}"
+            incident = self._plain("killed", [], f"{self._names.who(report)} {how}", report)
+        remedy = _LAUNCHERS_ONLY
+        if status == -signal.SIGKILL:
+            remedy = "That is likely the host's memory running out: look for the kernel's message with `dmesg -T`."
+        elif status in _OWN_DEATHS:
+            remedy = "Native code crashed. Run with PYTHONFAULTHANDLER=1 to get its stack."
+        relied_on = [report] if table is report else [report, table]
+        return self._finish(replace(incident, host=found.host or None), relied_on, remedy)
+
+    def _wait(self, first: Sighting) -> Incident:
+        signature, fields = first.signature, first.fields
+        assert signature is not None
+        alike = [s for s in self._all if s.name == first.name]
+        doing = next(filter(None, (activity(s.stack.frames) for s in alike)), None)
+        where = f" in {doing}" if doing else ""
+        witness = next((s for s in alike if s.stack.frames), first)
+        seconds = fields.get("seconds") or (f"{int(fields['ms']) / 1000:g}" if "ms" in fields else "some")
+        waiters = {rank for s in alike if (rank := self._names.rank(s)) is not None}
+        who = name_ranks(waiters) if len(waiters) > 1 else self._names.who(first)
+        if first.name == "collective timeout":
+            return self._collectives(alike)
+        if first.name == "absent ranks":
+            absent = _ranks_in(fields["ranks"])
+            summary = f"{name_ranks(absent)} never joined: {who} waited {seconds} s{where}"
+            remedy = (
+                "They stalled, or took another path, as with fewer batches. Read their output, and compare the counts."
+            )
+            return self._finish(self._plain("hang", absent, summary, witness), alike, remedy)
+        if first.name == "lost store":
+            named = [s for s in alike if "store" in s.fields]
+            host = named[0].fields["store"] if named else None
+            summary = f"the store's host, which is rank 0's node{f' ({host})' if host else ''}, went away"
+            summary += f" while {who} waited{where}" if waiters else ""
+            incident = replace(self._plain("unreachable", [0], summary, witness), host=host)
+            return self._finish(incident, [first, *[s for s in named[:1] if s is not first]], signature.remedy)
+        summary = f"{who} {signature.what.format(seconds=seconds)}{where}"
+        summary += f" ({fields['joined']} joined)" if "joined" in fields else ""
+        incident = replace(
+            self._plain(signature.kind, [], summary, witness), details=["That is a waiter. The log names no culprit."]
+        )
+        return self._finish(incident, alike, signature.remedy)
+
+    def _collectives(self, timeouts: Sequence[Sighting]) -> Incident:
+        groups: dict[tuple[int, str, str], list[int]] = defaultdict(list)
+        examples: dict[object, Sighting] = {}
+        in_one_group = True
+        for sighting in timeouts:
+            fields, rank = sighting.fields, self._names.rank(sighting)
+            in_one_group &= rank == int(fields["member"]) and fields.get("group", "0") == "0"
+            size = fields.get("size", "") if fields["op"] in _SAME_SIZE_EVERYWHERE else ""
+            examples.setdefault(key := (int(fields.get("seq", 0)), fields["op"], size), sighting)
+            groups[key] += [] if rank is None else [rank]
+        details = [
+            f"{name_ranks(set(ranks)) if ranks else 'some rank'}: in {op}"
+            + f" of {size} elements" * bool(size)
+            + f", number {seq}" * bool(seq)
+            for (seq, op, size), ranks in sorted(groups.items())[:6]
+        ]
+        kind, culprits, summary = self._read_collectives(groups, in_one_group)
+        incident = replace(self._plain(kind, culprits, summary, timeouts[0]), details=details)
+        assert timeouts[0].signature is not None
+        remedy = "Make every rank call the same collectives, in the same order and size. " * (kind == "desync")
+        return self._finish(incident, list(examples.values()), remedy + timeouts[0].signature.remedy)
+
+    def _read_collectives(
+        self, groups: dict[tuple[int, str, str], list[int]], in_one_group: bool
+    ) -> tuple[Kind, list[int], str]:
+        waiters = {rank for ranks in groups.values() for rank in ranks}
+        sizes = [int(s.fields["world"]) for s in self._all if "world" in s.fields]
+        silent = sorted(set(range(max([*sizes, max(waiters, default=0) + 1]))) - waiters)
+        by_count = sorted(map(set, groups.values()), key=len)
+        is_p2p = any(op in ("SEND", "RECV", "COALESCED") for _, op, _ in groups)
+        if in_one_group and len(groups) > 1 and not is_p2p:
+            culprits = sorted(by_count[0]) if len(by_count[0]) < len(by_count[-1]) else []
+            same_number = len({seq for seq, _, _ in groups}) == 1
+            how = "in kind or size" if same_number else "in how many they have run"
+            who = f"{name_ranks(culprits)} fell out of step" if culprits else "the ranks fell out of step"
+            return "desync", culprits, f"{who}: their collectives differ {how}"
+        # If most are silent, the log is probably just one node's.
+        if in_one_group and self._is_complete and 0 < len(silent) <= len(waiters):
+            return (
+                "hang",
+                silent,
+                f"{name_ranks(silent)} never joined a collective and logged no timeout, while the others waited",
+            )
+        who = name_ranks(waiters) if waiters else "some ranks"
+        return "hang", [], f"{who} timed out in a collective, and the log does not show for whom or why"

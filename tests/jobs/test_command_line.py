@@ -1,0 +1,97 @@
+"""The installed command on real runs and their logs, and `on_incident`."""
+
+import json
+import subprocess
+import sys
+import threading
+from html.parser import HTMLParser
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from socketserver import TCPServer
+
+import pytest
+
+from tests.harness.job import fault
+from tests.jobs.test_examples import example
+
+COMMAND = Path(sys.executable).with_name("lightning-resilience")
+HOSTILE = "<script>alert(1)</script> \x1b[2J"
+
+
+def command(*arguments):
+    return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, check=True, timeout=60).stdout
+
+
+def test_the_command_does_not_import_torch():
+    check = "import sys, lightning_resilience.cli.main; assert not {'torch', 'lightning', 'numpy'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_a_run_is_shown_while_it_lives_and_explained_and_drawn_afterwards(job):
+    script = f"""
+        def fail(trainer):
+            if first_time():
+                raise ValueError({HOSTILE!r})
+        hooks = [At("on_before_backward", fail, rank=1, step=8), At("on_train_batch_start", lambda _: gate(), step=15)]
+        fit(callbacks=hooks)
+    """
+    run = job(script, faults=[fault("kill", 0, 3)], timeouts={"train_step": 50}).start().wait_for("gate", 2, rank=None)
+    with subprocess.Popen([COMMAND, "status", "--watch", "--json", run.folder], stdout=subprocess.PIPE) as watch:
+        statuses = map(json.loads, watch.stdout)
+        live = next(status for status in statuses if [rank["step"] for rank in status["ranks"]] == [15, 15])
+        run.open_gate()
+        *_, ended = statuses
+    assert (live["state"], live["restarts"], live["checkpoint"]["step"]) == ("running", 2, 8)
+    assert (live["ranks"][1]["phase"], live["deadlines"]["train_step"]) == ("train_step", 50)
+    assert (run.wait().status, ended["state"], 0 < ended["goodput"] < 1) == (0, "finished", True)
+    assert "Restarts: 2. Steps lost: 0." in command("status", run.folder)
+
+    told = command("explain", run.folder)
+    for part in ("raised ValueError", "train.py:4 in fail", "rank 0: waited in backward", "saved step 8", "1 earlier"):
+        assert part in told and "\x1b" not in told
+    first = min(run.folder.glob("**/incidents/*.json"))
+    assert json.loads(command("explain", "--json", first)) == run.incidents[0]
+    assert json.loads(command("explain", "--json", run.folder / "output.log"))["culprit_ranks"] == [0]
+
+    tags, text, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), text.append
+    parser.feed(Path(command("report", run.folder).strip()).read_text())
+    assert ("script" in tags, tags.count("article")) == (False, 2)
+    assert all(part in "".join(text) for part in ("<script>alert(1)</script>", "attempt 3", "rank 1 (", "training"))
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("raise", "exception"), ("kill", "killed")])
+def test_the_log_of_a_stock_job_under_torchrun_is_explained(job, kind, verdict):
+    run = job(use="stock", launcher="torchrun", torchrun_restarts=0, faults=[fault(kind, 1, 3)]).run()
+    incident = json.loads(command("explain", "--json", run.folder / "output.log"))
+    assert (incident["kind"], incident["culprit_ranks"]) == (verdict, [1])
+
+
+@pytest.mark.parametrize("trouble", ["time.sleep(600)", "1 / 0"])
+def test_a_slow_or_failing_hook_comes_after_the_save_and_stops_nothing(job, unbroken, trouble):
+    script = f"""
+        def told(incident):
+            record("told", value=[incident["culprit_ranks"], len(list(FOLDER.glob("**/step-*.ckpt")))])
+            {trouble}
+        fit(callback={{"on_incident": told}})
+    """
+    run = job(script, ranks=3, faults=[fault("kill", 0, 8)]).run()
+    assert (run.results(), [event["value"] for event in run.events("told", None)]) == (unbroken(run), [[[0], 1]])
+    assert ("on_incident failed: ZeroDivisionError" in run.said) == (trouble == "1 / 0")
+
+
+def test_the_webhook_example_posts_the_verdict(job):
+    posts = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    with TCPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        run = example(job, "webhook.py", f"http://127.0.0.1:{server.server_address[1]}")
+        server.shutdown()
+    (post,) = posts
+    assert run.status == 0 and "died of SIGKILL" in post["text"] and "saved step 20" in post["text"]
