@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-long test-hosts test-slurm lint bench
+.PHONY: demo test test-long test-hosts test-slurm soak lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ test-hosts: $(INSTALLED)
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest -q tests/slurm
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Keeps distributed PyTorch Lightning training alive."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from lightning_resilience.launch import invocation as _invocation  # noqa: F401 (notes how the script was started)
@@ -57,6 +58,11 @@ _HOMES = {
     "rank_zero_first": "plugins.functions",
     "run_on_rank_zero": "plugins.functions",
 }
+
+# Only for a Lightning that is there already, since importing it takes seconds.
+for _namespace, _twin in (("lightning.pytorch", ""), ("pytorch_lightning", ".pytorch_lightning")):
+    if f"{_namespace}.strategies" in sys.modules:
+        importlib.import_module(f"{__name__}{_twin}.plugins.registry")
 
 
 def __getattr__(name: str) -> Any:

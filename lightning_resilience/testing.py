@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_resilience.console import say
+from lightning_resilience.plugins.namespace import OfOneNamespace
 from lightning_resilience.watch.timeouts import Duration, to_seconds
 
 __all__ = ["FaultInjector", "InjectedFault"]
@@ -21,7 +22,7 @@ class InjectedFault(RuntimeError):
     """What `FaultInjector("raise")` raises."""
 
 
-class FaultInjector(Callback):
+class FaultInjector(OfOneNamespace, Callback):
     """Makes one rank fail at a chosen step.
 
     Args:

@@ -7,6 +7,17 @@ from tests.harness.s3 import S3
 from tests.harness.web import Web
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` has time for the first case of each test that runs jobs. `make test-long` runs the others."""
+    seen = set()
+    for item in items:
+        test = item.path, item.originalname
+        if item.path.parent.name == "jobs" and test in seen:
+            item.add_marker("long")
+        seen.add(test)
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("server"))

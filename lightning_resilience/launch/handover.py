@@ -7,9 +7,10 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from lightning_resilience.launch import invocation
+from lightning_resilience.launch import hydra, invocation
 from lightning_resilience.sync import head_start
 
 _BOOTSTRAP = (
@@ -33,6 +34,8 @@ class Job(NamedTuple):
     children: list[int]
     nodes: int = 1
     node: int = 0
+    #: For the script, but no part of what names its run.
+    added_arguments: Sequence[str] = ()
 
 
 def obstacle() -> str | None:
@@ -68,6 +71,7 @@ def hand_over(
         children,
         nodes,
         node,
+        hydra.overrides(),
     )
     head_start.discard()
     for child in multiprocessing.active_children():  # loader workers and pools hold copies of the data
@@ -77,5 +81,5 @@ def hand_over(
     unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    os.chdir(directory)
+    os.chdir(hydra.launch_directory() or directory)
     os.execv(sys.executable, [sys.executable, *flags, *unbuffered, "-c", _BOOTSTRAP, json.dumps(job._asdict())])

@@ -52,7 +52,7 @@ def run_rank(spec: RankSpec) -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt_once)
     signal.pthread_sigmask(signal.SIG_SETMASK, spec.signal_mask or set())
-    run_program(job.kind, job.program, job.arguments)
+    run_program(job.kind, job.program, [*job.arguments, *job.added_arguments])
 
 
 def run_program(kind: str, program: str, arguments: list[str]) -> None:

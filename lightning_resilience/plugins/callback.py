@@ -10,8 +10,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_resilience.launch.membership import introduce_rank_zero
 from lightning_resilience.plugins import internals
+from lightning_resilience.plugins.namespace import OfOneNamespace
 from lightning_resilience.plugins.session import Session
-from lightning_resilience.plugins.settings import Settings
+from lightning_resilience.plugins.settings import Settings, read_time
 from lightning_resilience.watch import phases
 from lightning_resilience.watch.timeouts import Duration, Timeouts, check_timeouts, merge
 
@@ -30,7 +31,7 @@ def is_enabled() -> bool:
     return os.environ.get("LIGHTNING_RESILIENCE", "").strip().lower() not in ("0", "false", "no", "off")
 
 
-class ResilienceCallback(Callback):
+class ResilienceCallback(OfOneNamespace, Callback):
     """Names the rank that failed, saves the current step, and resumes it exactly.
 
     It restarts nothing by itself: that takes `ResilientDDP` or `torchrun --max-restarts`. Without either the job
@@ -44,7 +45,8 @@ class ResilienceCallback(Callback):
         artifacts: Files to download in the background from the start of the run.
         every_n_train_steps: Save at this cadence, in place of the interval that is worked out.
         train_time_interval: The same, in seconds or as a `timedelta`.
-        end_time: When the job will be killed, to save before that. The default is `SLURM_JOB_END_TIME`.
+        end_time: When the job will be killed, to save before that: a `datetime`, or one in ISO format. The default
+            is `SLURM_JOB_END_TIME`.
         replay_batches: Whether a resume loads the epoch's batches again, so that random numbers in loader workers
             are exact too.
         on_incident: Called as the method of that name is.
@@ -60,7 +62,7 @@ class ResilienceCallback(Callback):
         *,
         every_n_train_steps: int | None = None,
         train_time_interval: Duration | None = None,
-        end_time: datetime | None = None,
+        end_time: datetime | str | None = None,
         replay_batches: bool = False,
         on_incident: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
@@ -71,7 +73,7 @@ class ResilienceCallback(Callback):
             run_name,
             every_n_train_steps,
             train_time_interval,
-            end_time,
+            read_time(end_time),
             replay_batches,
         )
         if on_incident is not None and not callable(on_incident):
@@ -113,7 +115,10 @@ class ResilienceCallback(Callback):
         if not is_enabled() or phases.is_watching():  # a Trainer inside another's hook is part of that one's phase
             return
         self._session = None
+        internals.check_private_attributes(trainer)
         settings = self._settings_for(trainer)
+        if hook_into_loops := getattr(trainer.strategy, "_hook_into_loops", None):
+            hook_into_loops(trainer)
         # First, so that on an error we have saved before another callback starts a collective.
         internals.callbacks(trainer).sort(key=lambda callback: callback is not self)
         self._session = Session(trainer, settings, self.on_incident)

@@ -1,5 +1,6 @@
 """Has a resumed run's loggers go on where the bookmark was taken, with no row lost or written twice."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +14,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
+
+
+def allow_config_to_be_saved_again(trainer: Trainer) -> None:
+    """`LightningCLI` refuses a folder that has a config file, which a run that goes on has put there itself."""
+    if cli := sys.modules.get(Trainer.__module__.replace("trainer.trainer", "cli")):
+        for callback in internals.callbacks(trainer):
+            if isinstance(callback, cli.SaveConfigCallback):
+                callback.overwrite = True
 
 
 class Logbook:

@@ -16,8 +16,9 @@ from lightning_resilience.checkpoint.identity import digest, without_free_option
 from lightning_resilience.console import say
 from lightning_resilience.launch import handover, invocation
 from lightning_resilience.patches import Patches
-from lightning_resilience.plugins import internals
+from lightning_resilience.plugins import internals, registry  # noqa: F401 (fills the registry)
 from lightning_resilience.plugins.callback import ResilienceCallback, is_enabled
+from lightning_resilience.plugins.namespace import OfOneNamespace
 from lightning_resilience.plugins.ways_to_save import is_sharded
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy, choose_policy
 from lightning_resilience.sync.buffers import BufferSyncer
@@ -26,7 +27,7 @@ from lightning_resilience.watch import phases
 from lightning_resilience.watch.lone_save import hinting_if_alone
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts
 
-_PRELOAD = ["lightning.pytorch", "torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks"]
+_PRELOAD = [Trainer.__module__, "torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks"]
 
 
 def _batch_size(batch: object) -> int | None:
@@ -39,7 +40,7 @@ def _batch_size(batch: object) -> int | None:
     return next((size for size in sizes if size is not None), None)
 
 
-class Resilient(ParallelStrategy):
+class Resilient(OfOneNamespace, ParallelStrategy):
     num_nodes: int
     num_processes: int
 
@@ -64,7 +65,11 @@ class Resilient(ParallelStrategy):
         self._resilience_timeouts = check_timeouts(timeouts)
         self._max_restarts = max_restarts
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_hooked_loop": None}  # a pickled loop has lost our hooks
+
     def setup(self, trainer: Trainer) -> None:
+        self._hook_into_loops(trainer)
         super().setup(trainer)
         is_wrapped = isinstance(self.model, DistributedDataParallel) or (
             is_sharded(trainer) and trainer.state.fn == "fit"
@@ -116,13 +121,13 @@ class Resilient(ParallelStrategy):
 
     def _launch(self, original: Callable[..., Any], /, *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         self._prepare(trainer)
-        self._hook_into_loops(trainer)
         return original(*args, trainer=trainer, **kwargs)
 
     def _prepare(self, trainer: Trainer) -> None:
         """Before any rank is launched: add the callback, check the settings, and hand over to the agent."""
         if not is_enabled():
             return
+        internals.check_private_attributes(trainer)
         if not any(isinstance(callback, ResilienceCallback) for callback in internals.callbacks(trainer)):
             internals.callbacks(trainer).insert(0, ResilienceCallback())
         assert self.cluster_environment is not None
@@ -141,7 +146,7 @@ class Resilient(ParallelStrategy):
         else:
             obstacle = handover.obstacle()
         if obstacle is None:
-            extra = ["lightning_resilience.plugins.sharded_checkpoints"] * is_sharded(trainer)
+            extra = [f"{__package__}.sharded_checkpoints"] * is_sharded(trainer)
             ours = extra + [name for name in sys.modules if name.startswith("lightning_resilience.")]
             handover.hand_over(
                 self.num_processes,

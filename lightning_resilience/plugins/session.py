@@ -38,7 +38,7 @@ from lightning_resilience.plugins.call_sites import CallSites
 from lightning_resilience.plugins.even_epochs import EvenEpochs
 from lightning_resilience.plugins.even_evaluations import even_evaluations
 from lightning_resilience.plugins.joined_epochs import JoinedEpochs
-from lightning_resilience.plugins.logbook import Logbook
+from lightning_resilience.plugins.logbook import Logbook, allow_config_to_be_saved_again
 from lightning_resilience.plugins.phase_hooks import PhaseHooks
 from lightning_resilience.plugins.recorder import Recorder
 from lightning_resilience.plugins.resume import Resume
@@ -61,7 +61,7 @@ _last_run_folder: RunFolder | None = None
 
 def _sharded_checkpoints() -> Any:
     """Importing FSDP and DTensor would slow every start."""
-    return importlib.import_module("lightning_resilience.plugins.sharded_checkpoints")
+    return importlib.import_module(f"{__package__}.sharded_checkpoints")
 
 
 class Session:
@@ -72,7 +72,7 @@ class Session:
         self._initial_seed = torch.initial_seed()
         self.recorder: Recorder | None = None
         self._queue = device_queue.queue_of(trainer.strategy.root_device)
-        self.is_open = False
+        self.is_open = self._is_in_step = False
         self._resume: Resume | None = None
         self._optimizer_settings: list[dict[str, str]] = []
         self._patches, self._lasting = Patches(), Patches()
@@ -120,6 +120,8 @@ class Session:
                 self._books = Bookkeeping(trainer, member.folder, restarted=member.restarted)
                 patches.around(*internals.prepare_data(trainer), self._find_checkpoint)
                 patches.after(trainer.strategy, "setup_optimizers", self._note_optimizer_settings)
+        if member.restarted or member.loggers:
+            allow_config_to_be_saved_again(trainer)
         if board.world_size > 1:
             self._keep_ranks_in_step(trail)
         patches.after(*internals.end_of_call(trainer), self._finish)
@@ -133,6 +135,20 @@ class Session:
         internals.take_over_signals(trainer, response.signals.adopt, response.signals.reassert, patches)
         internals.pause_child_observer(self._lasting)
         torch_private.report_dead_workers_once(self._lasting)
+        for step in internals.steps_of_a_spawned_call(trainer):
+            patches.around(*step, self._failing_on_error)
+
+    def _failing_on_error(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Lightning calls `on_exception` only in the process that spawned the ranks."""
+        is_outermost, self._is_in_step = not self._is_in_step, True
+        try:
+            return original(*args, **kwargs)
+        except BaseException as exception:
+            if is_outermost and self.is_open:
+                self.fail(exception)
+            raise
+        finally:
+            self._is_in_step = not is_outermost
 
     def _keep_ranks_in_step(self, trail: Trail) -> None:
         trainer, patches, board = self._trainer, self._patches, self._membership.board
@@ -160,6 +176,7 @@ class Session:
             handout = Handout(member.board, files, 2 * deadline.limit)
             found = handout.agree(restarted=member.restarted, trust_other_hosts=member.restarted or settings.resume)
         if found:
+            allow_config_to_be_saved_again(trainer)
             options = {"restarted": member.restarted, "replay": settings.replay_batches}
             path, shown = files.path_of(found), files.shown(found)
             self._resume = Resume(trainer, path, self._phases, self._patches, shown=shown, **options)

@@ -14,6 +14,14 @@ from lightning_resilience.files import cache_root
 from lightning_resilience.watch.timeouts import Duration, Timeouts, to_seconds
 
 
+def read_time(end_time: datetime | str | None) -> datetime | None:
+    """A YAML config can hold only text."""
+    try:
+        return datetime.fromisoformat(end_time) if isinstance(end_time, str) else end_time
+    except ValueError:
+        raise ValueError(f"end_time must be a datetime, or text like '2030-01-31T18:00', not {end_time!r}.") from None
+
+
 @dataclass(frozen=True)
 class Settings:
     dirpath: str | os.PathLike[str] | None

@@ -191,6 +191,7 @@ def run(arguments):
 
 if __name__ == "__main__":
     import aiohttp  # noqa: F401
+    import hydra  # noqa: F401 (Lightning's launcher imports it)
     import lightning.pytorch  # noqa: F401
     import s3fs  # noqa: F401
     import sklearn.datasets  # noqa: F401

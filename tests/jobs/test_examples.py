@@ -1,12 +1,18 @@
+import hashlib
+import io
+import json
+import re
+import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def example(job, name, *arguments, use="strategy"):
-    return job(use=use, arguments=[str(EXAMPLES / name), *arguments]).run()
+def example(job, name, *arguments, **options):
+    return job(arguments=[str(EXAMPLES / name), *arguments], **options).run()
 
 
 def test_the_digits_survive_a_kill_and_a_hang_with_equal_weights(job):
@@ -35,3 +41,60 @@ def test_a_pipelines_slow_first_step_passes_and_a_stage_that_hangs_later_is_name
     ends = [sorted(line for line in found.output.splitlines() if "ends with" in line) for found in (clean, run)]
     assert (clean.verdicts, run.verdicts, len(ends[0])) == ([], [("hang", [1])], 2)
     assert ends[0] == ends[1] and "resuming at step 20." in run.said
+
+
+def test_an_error_in_the_set_up_is_the_last_thing_on_the_console(job):
+    run = example(job, "error_in_setup.py")
+    assert (run.status, run.verdicts) == (1, [("exception", [1])] * 2)
+    assert "pp_block" in "".join(run.output.splitlines()[-4:])
+
+
+def test_rank_zeros_death_ends_a_stock_job_unexplained_and_not_ours(job, tmp_path):
+    stock = example(job, "rank_zero_dies.py", "--stock", use="stock", env={"TMPDIR": str(tmp_path)})
+    assert stock.status == -9 and "SIGKILL" not in stock.output
+    run = example(job, "rank_zero_dies.py", env={"TMPDIR": str(tmp_path)})
+    assert (run.status, run.verdicts) == (0, [("killed", [0])]) and "accuracy" in run.output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["pipeline.py", "error_in_setup.py", "uneven_shards.py"])
+def test_the_other_incidents_end_a_stock_job(job, name):
+    run = example(job, name, "--stock", use="stock")
+    assert run.status != 0 and ("gloo" in run.output or "terminated" in run.output) and not run.said
+
+
+# The samples' own functions, and a loopback server in place of their URLs.
+AROUND_SAMPLES = """
+import types
+from datetime import timedelta
+from lightning_resilience import *
+LightningModule, corpus = pl.LightningModule, "text"
+AutoModel = types.SimpleNamespace(from_pretrained=str)
+def build_vocabulary(text, min_count):
+    return [text]
+def export_and_upload(*_):
+    record("called", "export")
+def evaluate(_, folder):
+    record("called", "evaluate")
+def Trainer(**arguments):
+    make_trainer(max_epochs=1, **arguments).fit(Toy())
+for number, sample in enumerate(json.loads((FOLDER / "samples.json").read_text())):
+    exec(sample)
+    record("sample", number)
+Model.on_validation_end(None)
+on_validation_end(types.SimpleNamespace(trainer=types.SimpleNamespace(is_global_zero=True)))
+"""
+
+
+def test_the_code_samples_in_the_docs_run(job, web):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as packed:
+        packed.writestr("a.txt", "a")
+    web.body = archive.getvalue()
+    text = "".join(page.read_text() for page in [EXAMPLES.parent / "README.md", *EXAMPLES.parent.glob("docs/*.md")])
+    text = re.sub(r'(?<=\(")(https|s3)://[^"]+', web.url, text)
+    text = re.sub(r'(?<=sha256=")[^"]+', hashlib.sha256(web.body).hexdigest(), text)
+    samples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    run = job(AROUND_SAMPLES)
+    (run.folder / "samples.json").write_text(json.dumps(samples))
+    assert (run.run().status, len(run.events("sample"))) == (0, len(samples)) and len(samples) > 8
+    assert [event["at"] for event in run.events("called")] == ["evaluate", "export"]

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer import call
 
 from lightning_resilience.patches import Patches
 
@@ -62,6 +64,19 @@ def teardown(trainer: Trainer) -> Seam:
 def end_of_call(trainer: Trainer) -> Seam:
     """The last thing that a healthy call does, after every `teardown` hook and the loggers."""
     return Seam(vars(trainer)["profiler"], "describe")
+
+
+def steps_of_a_spawned_call(trainer: Trainer) -> list[Seam]:
+    """All that runs the user's code in a rank of `ddp_spawn` or `ddp_notebook`. Empty under any other launcher."""
+    if not isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        return []
+    hooks = ("setup_hook", "configure_model", "callback_hooks", "lightning_module_hook", "teardown_hook")
+    return [
+        *(Seam(call, f"_call_{name}") for name in hooks),
+        *(Seam(trainer.strategy, name) for name in ("setup_environment", "setup")),
+        *(step(trainer) for step in (prepare_data, load_checkpoint, run_stage, teardown)),
+        Seam(trainer._checkpoint_connector, "restore_training_state"),
+    ]
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.fabric.strategies import FSDPStrategy as FabricFSDPStrategy
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
@@ -45,7 +46,7 @@ def fsdp_on(device: torch.device) -> Iterator[None]:
     start: Callable[..., None] = wrapper.__init__
     if device.type == "cpu":
         patches.around(device_mesh, "init_device_mesh", lambda original, _, shape: original("cpu", shape))
-        for module in (FSDPStrategy.__module__, FSDPStrategy.__module__.replace("pytorch", "fabric")):
+        for module in (FSDPStrategy.__module__, FabricFSDPStrategy.__module__):
             patches.around(sys.modules[module], "_get_full_state_dict_context", full_state_dict)
         wrapper.__init__ = wrap  # type: ignore[method-assign]
         patches.on_undo(lambda: setattr(wrapper, "__init__", start))

@@ -1,0 +1,69 @@
+"""The CPU time that this package's code takes per step, by sampling rank 0's stack."""
+
+import functools
+import json
+import linecache
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+from runs import started
+
+WARM_UP, STEPS = 100, 1500
+
+
+@functools.cache
+def passes_on(file, line):
+    """Our wrappers call Lightning's and the user's code from such lines."""
+    return any(call in linecache.getline(file, line) for call in ("original(", "super()."))
+
+
+def owner(frame):
+    while frame and "/lightning_resilience/" not in frame.f_code.co_filename:
+        frame = frame.f_back
+    if frame is None or (passes_on(frame.f_code.co_filename, frame.f_lineno) and frame.f_back):
+        return None
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}"
+
+
+def background_seconds():
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("resilience")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+
+
+def sample(settings):
+    from trainee import pl, train
+
+    class Sampler(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == WARM_UP and trainer.is_global_zero:
+                self.seconds, self.last = Counter({"background threads": -background_seconds()}), time.thread_time()
+                signal.signal(signal.SIGALRM, self.on_tick)
+                signal.setitimer(signal.ITIMER_REAL, 0.0007, 0.0007)
+            elif trainer.global_step == WARM_UP + STEPS and trainer.is_global_zero:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                self.seconds["background threads"] += background_seconds()
+                del self.seconds[None]
+                Path(settings["out"], "seconds").write_text(json.dumps(self.seconds))
+
+        def on_tick(self, _, frame):
+            now = time.thread_time()
+            self.seconds[owner(frame)] += now - self.last
+            self.last = now
+
+    train(**settings, callbacks=[Sampler()])
+
+
+def main():
+    for name, resnet_buffers in (("The small model", False), ("With ResNet-50's buffers", True)):
+        with started("ours", "own_work.py", steps=WARM_UP + STEPS + 1, resnet_buffers=resnet_buffers) as run:
+            seconds = Counter(json.loads((run.finish().out / "seconds").read_text()))
+        print(f"{name}: {seconds.total() / STEPS * 1e6:.0f} µs per step, most of it in")
+        print(*(f"  {spent / STEPS * 1e6:4.0f} {place}" for place, spent in seconds.most_common(25)), sep="\n")
+
+
+if __name__ == "__main__":
+    sample(json.loads(sys.argv[1])) if sys.argv[1:] else main()

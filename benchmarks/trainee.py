@@ -1,0 +1,73 @@
+"""The training script that the benchmarks run: a model so small that a plugin's cost shows, on two CPU ranks."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+
+# ResNet-50's 53 normalisation layers, by their width.
+RESNET_50 = {64: 7, 128: 8, 256: 16, 512: 11, 1024: 7, 2048: 4}
+
+
+class Model(pl.LightningModule):
+    def __init__(self, out, resnet_buffers):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 4))
+        widths = [width for width, count in RESNET_50.items() for _ in range(count * resnet_buffers)]
+        self.norms = nn.ModuleList(nn.BatchNorm1d(width, affine=False) for width in widths)
+        self.out = out
+
+    def on_train_start(self):
+        self.steps = (self.out / f"steps-{self.global_rank}").open("a", buffering=1)
+
+    def training_step(self, batch):
+        for norm in self.norms:
+            norm(batch[:2, :1].expand(2, norm.num_features))
+        return self.net(batch).square().mean()
+
+    def on_train_batch_end(self, *_):
+        print(self.global_step, time.time(), os.getpid(), file=self.steps)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def train(out, contender, steps, save_every=0, deadline=None, faults=(), resnet_buffers=False, callbacks=()):
+    out, strategy, callbacks = Path(out), "ddp", list(callbacks)
+    if contender == "ours":
+        from lightning_resilience import ResilientDDP, Timeouts
+        from lightning_resilience.testing import FaultInjector
+
+        strategy = ResilientDDP(timeouts=Timeouts(train_step=deadline))
+        callbacks += [FaultInjector(fault, rank=rank, step=step) for fault, rank, step in faults]
+    elif save_every:
+        callbacks.append(pl.callbacks.ModelCheckpoint(out, "last", every_n_train_steps=save_every))
+    if contender == "ft_launcher":
+        from nvidia_resiliency_ext.ptl_resiliency import FaultToleranceCallback
+
+        callbacks.append(FaultToleranceCallback(autoresume=False, calculate_timeouts=False, exp_dir=out))
+    pl.Trainer(
+        strategy=strategy,
+        callbacks=callbacks,
+        accelerator="cpu",
+        devices=2,
+        max_steps=steps,
+        default_root_dir=out,
+        logger=False,
+        enable_checkpointing=contender != "ours" and bool(save_every),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(
+        Model(out, resnet_buffers),
+        torch.utils.data.DataLoader(torch.randn(32 * 2000, 16), batch_size=16),
+        ckpt_path=next(out.glob("last.ckpt"), None),
+    )
+
+
+if __name__ == "__main__":
+    train(**json.loads(sys.argv[1]))

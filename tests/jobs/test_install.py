@@ -1,0 +1,35 @@
+"""The package as users get it, outside the checkout. The dependencies come from the environment of the tests."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo(tmp_path, source):
+    subprocess.run(["git", "clone", "--quiet", CHECKOUT, clone := tmp_path / "clone"], check=True)
+    if source == "wheel":
+        pip("wheel", clone, "--wheel-dir", tmp_path)
+    pip("install", next(tmp_path.glob("*.whl"), f"git+{clone.as_uri()}"), "--target", site := tmp_path / "site")
+    shutil.move(clone / "examples", tmp_path)
+    shutil.rmtree(clone)
+
+    def python(*arguments):
+        env = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, env=env, text=True)
+
+    where = "import lightning_resilience.pytorch_lightning as ours; print(ours.ResilientDDP and ours.__file__)"
+    assert python("-c", where).startswith(str(site))
+    assert "equal, bit for bit" in python("examples/demo.py")
+    assert "0.1.0" in python("site/bin/lightning-resilience", "--version")
