@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEER_VENV ?= .venv-nvrx
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
@@ -29,7 +30,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(INSTALLED)
+bench: $(INSTALLED) $(PEER_VENV)/.installed
+	# The peers' launchers listen on every interface, so they get a network of their own.
+	PEER_VENV=$(abspath $(PEER_VENV)) unshare --map-root-user --net \
+		sh -c 'ip link set lo up && $(BIN)/python benchmarks/peers.py'
+	$(BIN)/python benchmarks/own_work.py
 	$(BIN)/python benchmarks/failures.py
 	$(BIN)/python benchmarks/download.py
 	$(BIN)/python benchmarks/buffers.py
@@ -44,4 +49,10 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps litdata
+	touch $@
+
+$(PEER_VENV)/.installed:
+	$(PYTHON) -m venv $(PEER_VENV)
+	$(PEER_VENV)/bin/pip install --quiet torch==2.13.0
+	$(PEER_VENV)/bin/pip install --quiet torch==2.13.0 "lightning<2.7" nvidia-resiliency-ext==0.4.1
 	touch $@

@@ -24,7 +24,7 @@ def passes_on(file, line):
 def owner(frame):
     while frame and "/lightning_resilience/" not in frame.f_code.co_filename:
         frame = frame.f_back
-    if frame is None or (passes_on(frame.f_code.co_filename, frame.f_lineno) and frame.f_back):
+    if frame is None or passes_on(frame.f_code.co_filename, frame.f_lineno or 0):
         return None
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}"
 
@@ -41,6 +41,7 @@ def sample(settings):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == WARM_UP and trainer.is_global_zero:
                 self.seconds, self.last = Counter({"background threads": -background_seconds()}), time.thread_time()
+                signal.set_wakeup_fd(-1)  # or each sample would wake the watchdog
                 signal.signal(signal.SIGALRM, self.on_tick)
                 signal.setitimer(signal.ITIMER_REAL, 0.0007, 0.0007)
             elif trainer.global_step == WARM_UP + STEPS and trainer.is_global_zero:
@@ -52,7 +53,7 @@ def sample(settings):
         def on_tick(self, _, frame):
             now = time.thread_time()
             self.seconds[owner(frame)] += now - self.last
-            self.last = now
+            self.last = time.thread_time()
 
     train(**settings, callbacks=[Sampler()])
 

@@ -33,7 +33,7 @@ def retried(action: Callable[[], T]) -> T:
     """For about 3 s, on top of what a storage client does itself."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_pass),
-        wait=tenacity.wait_exponential_jitter(initial=0.2, jitter=0.1),
+        wait=tenacity.wait_exponential(0.2) + tenacity.wait_random(0, 0.1),
         stop=tenacity.stop_after_attempt(_TRIES),
         reraise=True,
     )(action)

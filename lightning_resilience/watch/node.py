@@ -68,7 +68,8 @@ class Node:
 
     def read(self, key: str) -> bytes | None:
         try:
-            return (self.path / key).read_bytes()
+            with open(f"{self.path}/{key}", "rb", buffering=0) as file:  # at each step, where a `Path` is too slow
+                return file.read()
         except FileNotFoundError:
             return None
 

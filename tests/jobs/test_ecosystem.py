@@ -143,7 +143,10 @@ def test_a_compiled_model_survives(job, unbroken):
     class Model(Toy):
         def training_step(self, batch, batch_idx):
             return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
-        validation_step = None  # torch 2.13 can't trace `self.log`, with stock Lightning either
+        def validation_step(self, batch, batch_idx):  # without `self.log`, which torch 2.13 can't trace
+            return self.net(batch[0])
+        def on_validation_end(self):
+            pass
         def on_train_epoch_end(self):
             record("epoch", self.current_epoch, torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0)
     fit(lambda: torch.compile(Model(), backend="aot_eager"), max_epochs=2)

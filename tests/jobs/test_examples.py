@@ -79,7 +79,7 @@ def evaluate(_, folder):
 def Trainer(**arguments):
     make_trainer(max_epochs=1, **arguments).fit(Toy())
 for number, sample in enumerate(json.loads((FOLDER / "samples.json").read_text())):
-    exec(sample)
+    exec(sample, {} if "pytorch_lightning" in sample else globals())
     record("sample", number)
 Model.on_validation_end(None)
 on_validation_end(types.SimpleNamespace(trainer=types.SimpleNamespace(is_global_zero=True)))
