@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import random
+import re
 import sys
 from types import SimpleNamespace
 
@@ -41,9 +42,32 @@ def root_cause(rank, local, status):
     )
 
 
+def bare(error, prefix=""):
+    return raised(0, error).replace("[rank0]: ", prefix)
+
+
+def dump(rank, begun):
+    return (
+        f"[rank{rank}]:[E ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_pg) Rank {rank}] Received a dump signal. "
+        f"Last enqueued NCCL work: {begun}, last completed NCCL work: 8.\n"
+    )
+
+
+def fingerprint(rank, op):
+    call = f"Rank {rank} is running collective: CollectiveFingerPrint(SequenceNumber=3, OpType={op})"
+    return raised(rank, f"RuntimeError: Detected mismatch between collectives on ranks. {call}")
+
+
 TIMEOUTS = timeout(0) + timeout(1) + timeout(3)
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4"
 STEPS = "".join(f"step {step} loss 1.0\n" for step in range(30))
+CHAIN = "[rank1]: The above exception was the direct cause of the following exception:\n"
+KEY, KILLED = raised(2, "KeyError: 1"), root_cause(2, 2, -9)
+WORKER = raised(1, "RuntimeError: DataLoader worker (pid(s) 4) exited unexpectedly")
+STOP = "W0101 api.py:1] Received 15 death signal, shutting down workers\n"
+LOST_STORE = "[rank9]:[W TCPStore.cpp:1] recvValue failed on SocketImpl(fd=3, remote=[a]:2): got 0 bytes\n"
+SLOW_STORE = "[W socket.cpp:1] [c10d] waitForInput: socket SocketImpl(fd=3) timed out after 60000ms\n"
+NO_IPV6 = "[W socket.cpp:1] The client socket has failed to connect to [a]:1 (errno: 101 - Network is unreachable).\n"
 CASES = {
     "exception": (STEPS + raised(2, "KeyError: 'x'") + TIMEOUTS + root_cause(0, 0, -6), "exception", [2], "KeyError"),
     "under lost peers": (raised(0, PEER) + raised(1, "AssertionError"), "exception", [1], "AssertionError"),
@@ -104,6 +128,54 @@ CASES = {
     "clean-up after a timeout": (TIMEOUTS + raised(0, "ValueError: closed file"), "hang", [2], "never joined"),
     "ours": ("[resilience] ranks 1-3 (a) hung in train_step at step 8: no progress\n", "hang", [1, 2, 3], "step 8"),
 }
+# The wording is part of the diagnosis only where a phrase is given.
+for name, (log, kind, culprits, *phrase) in {
+    "idle at the dump": (timeout(0) + dump(1, 9) + dump(2, 8), "hang", [2]),
+    "only dumps": (dump(0, 9) + dump(1, 8), "hang", [1]),
+    "NCCL's world size": ("NCCL INFO comm 0x1 rank 0 nranks 5 - Init COMPLETE\n" + TIMEOUTS, "hang", [2, 4]),
+    "torchrun's world size": (timeout(0) + timeout(1) + root_cause(2, 2, -15), "hang", [2]),
+    "queued collectives": (TIMEOUTS + timeout(0, seq=10), "hang", [2]),
+    "desync report": (timeout(0) + " - [5] finished collective #8, but didn't join collective #9\n", "hang", [5]),
+    "fingerprints": ("".join(map(fingerprint, range(3), ["REDUCE", "GATHER", "REDUCE"])), "desync", [1]),
+    "at the barrier": (raised(1, "RuntimeError: Rank 1 successfully reached monitoredBarrier, but"), "hang", []),
+    "gloo's pipe": (raised(0, "RuntimeError: [gloo/transport/tcp/pair.cc:1] writev: Broken pipe"), "unknown", []),
+    "an old store": (raised(1, "RuntimeError: Broken pipe"), "unreachable", [0]),
+    "no connection": (bare("RuntimeError: connect() timed out."), "hang", []),
+    "NCCL's echo": (raised(1, "RuntimeError: NCCL error in: a.cpp:1, internal error") + KEY, "exception", [2]),
+    "NCCL's memory": ("[rank1]: Error while creating shared memory segment /dev/shm/x\n", "exception", [1], "shared"),
+    "cuBLAS": (raised(1, "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), "exception", [1], "GPU memory"),
+    "an IB plugin": ("NCCL WARN NET/IBP : Got completion with status=12\n", "unreachable", []),
+    "a download": (raised(1, "OSError: [Errno 101] Network is unreachable"), "exception", [1]),
+    "a C++ type": (raised(1, "RuntimeError: float != c10::BFloat16"), "exception", [1]),
+    "in C++": ("  what():  CUDA error: misaligned address\n" + root_cause(2, 2, -6), "exception", [2], "misaligned"),
+    "a rank from torchrun": (bare("KeyError: 1") + root_cause(5, 1, 1), "exception", [5]),
+    "not a victim's rank": (bare("KeyError: 1") + bare(PEER) + root_cause(5, 1, 1), "exception", []),
+    "a worker's chain": (raised(1, "_queue.Empty") + CHAIN + WORKER, "exception", [1], "worker"),
+    "a short write": (raised(0, "RuntimeError: [inline_container.cc:1] . unexpected pos 1"), "exception", [0], "disk"),
+    "a reset, alone": (raised(1, "ConnectionResetError: x") + raised(0, PEER), "exception", [1]),
+    "a reset, then the cause": (bare("ConnectionResetError: x") + WORKER, "exception", [1], "worker"),
+    "raised late": (TIMEOUTS + KEY, "exception", [2]),
+    "raised after a kill": (KILLED + raised(0, "ValueError: closed file"), "killed", [2]),
+    "cancelled": (STOP + WORKER + "srun: error: a: task 0: Killed\n", "preempted", []),
+    "Ctrl-C": (raised(0, "KeyboardInterrupt"), "preempted", []),
+    "forced to end": ("Unable to shutdown process 77 via 15\n" + KILLED + raised(0, PEER), "unknown", []),
+    "swept up": ("[rank: 1] Child process with PID 5 terminated with code 3.\nKilled\n", "killed", [1], "status 3"),
+    "a quiet exit": (raised(0, PEER) + root_cause(1, 1, 3), "killed", [1], "status 3"),
+    "a shell": ("job.sh: line 3: 42 Killed    python train.py\n", "killed", [], "SIGKILL"),
+    "status 137": ("    Exit Code:    137\n", "killed", [], "SIGKILL"),
+    "DeepSpeed": ("['python'] exits with return code = -9\n", "killed", [], "SIGKILL"),
+    "accelerate": (bare("subprocess.CalledProcessError: Command 'x' died with <Signals.SIGKILL: 9>."), "killed", []),
+    "mpirun": ("process rank 3 with PID 0 on node b exited on signal 9 (Killed).\n", "killed", [3]),
+    "a pod's node": ("  Warning  NodeNotReady  2m  node-controller\n" + TIMEOUTS, "unreachable", []),
+    "a preempted pod": ("  Normal  Preempted  2m  default-scheduler\n", "preempted", []),
+    "others repeat a step": (KEY + "step 7 loss 1.0\n" * 40 + TIMEOUTS, "exception", [2]),
+    "buffered output": (KEY + STEPS + root_cause(2, 2, 1), "exception", [2]),
+    "fatal at last": ((raised(2, "OSError: x") + STEPS) * 10 + raised(2, "OSError: x"), "exception", [2]),
+    "old warnings": (NO_IPV6 + SLOW_STORE + STEPS + TIMEOUTS, "hang", [2]),
+    "a syntax error": ('[rank1]:   File "a.py", line 3\n[rank1]: SyntaxError: invalid syntax\n', "exception", [1]),
+    "a lower-case name": (raised(1, "socket.timeout: timed out"), "exception", [1]),
+}.items():
+    CASES[name] = log, kind, culprits, "".join(phrase)
 
 
 def each_line(change):
@@ -157,6 +229,56 @@ def test_interleaved_ranks_keep_their_own_stacks_even_without_line_breaks(explai
     stacks = [raised(0, PEER, "waits").splitlines(), raised(1, "KeyError: 1", "fails").splitlines()]
     incident = explain(separator.join(itertools.chain(*zip(*stacks, strict=True))))
     assert (incident["culprit_ranks"], incident["line"]) == ([1], "train.py:7 in fails: work()")
+
+
+@pytest.mark.parametrize(
+    ("log", "culprits"),
+    [
+        (bare("KeyError: 1", "[1,3]<stderr>:"), [3]),
+        (bare("KeyError: 1", "(Worker pid=12) "), []),
+        (bare("KeyError: 1", "[2026-01-01 00:00:00] "), []),
+        (bare("KeyError: 1", "[any thing] [rank3]: "), [3]),
+        (bare("\0KeyError: 1"), []),
+        ("╭─ Traceback (most recent call last) ─╮\n│ /app/train.py:7 in main │\n╰─╯\nKeyError: 1\n", []),
+        ((bare(PEER, "0: ") + bare("KeyError: 1", "1: ")).replace("\n", " "), [1]),
+        ((KEY + root_cause(0, 0, 1) + bare("ChildFailedError: ")).replace("\n", " "), [2]),
+    ],
+    ids=["mpirun", "Ray", "a timestamp", "unknown", "NUL", "rich", "srun in one line", "torchrun in one line"],
+)
+def test_other_prefixes_and_layouts(explain, log, culprits):
+    incident = explain(log)
+    assert (incident["error_type"], incident["culprit_ranks"]) == ("KeyError", culprits)
+
+
+def test_timeouts_without_prefixes_or_line_breaks(explain):
+    assert explain(re.sub(r"\[rank\d]:|\n", " ", TIMEOUTS))["culprit_ranks"] == [2]
+
+
+def test_a_time_limit_in_one_file_does_not_hide_an_exception_in_another(explain):
+    assert explain("CANCELLED AT 2026 DUE TO TIME LIMIT\n", KEY)["culprit_ranks"] == [2]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "CUDA out of memory, skipping this batch\n",
+        NO_IPV6,
+        "NCCL WARN Call to ibv_open_device failed\n",
+        SLOW_STORE + STEPS,
+        "No heartbeat was sent: RendezvousTimeoutError.\n" + STEPS,
+        "`Trainer.fit` stopped: `max_epochs=3` reached.\n" + LOST_STORE,
+        bare("OSError: x") + "`Trainer.fit` stopped: `max_epochs=3` reached.\n",
+        bare("OSError: x") + "".join(f"\r|## | {done}/30 [00:01]" for done in range(30)),
+        (bare("OSError: x") + "step 1\n") * 3 + STEPS,
+        "Exception ignored in: <function f>\n" + bare("queue.Empty"),
+        "--- Logging error ---\n" + bare("ValueError: closed file"),
+        "upload: DeadlineExceeded, will try again\n",
+        "uncorrectable ECC errors: 0\n",
+    ],
+    ids=itertools.count(),
+)
+def test_the_noise_of_a_healthy_job_is_no_failure(explain, log):
+    assert "shows no failure" in explain(log, as_json=False)
 
 
 def test_a_chain_of_exceptions_is_one_failure(explain):

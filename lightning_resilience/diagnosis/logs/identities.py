@@ -37,7 +37,7 @@ class Identities:
         if "member" in fields and fields.get("group", "0") == "0":
             return int(fields["member"])
         task = fields.get("task", source.label or "")
-        is_a_ranks = "task" in fields or sighting.exception is not None
+        is_a_ranks = "task" in fields or (sighting.exception is not None and sighting.role != "report")
         return int(task) if task.isdecimal() and self._tasks_are_ranks and is_a_ranks else None
 
     def host(self, sighting: Sighting) -> str | None:

@@ -11,10 +11,14 @@ from lightning_resilience.diagnosis.logs.scanner import CONTEXT_BYTES, Hit, Scan
 from lightning_resilience.diagnosis.logs.signatures import SIGNATURES, Signature
 from lightning_resilience.diagnosis.logs.tracebacks import Stack
 
+_ANCHORS = {anchor for row in SIGNATURES for anchor in row.anchors}
 _BEFORE, _AFTER = 700, 1500
 _LONGEST_QUOTE = 300
 # Reading a stack means reading the context, so each kind of line gets only so many.
 _STACKS_PER_KIND, _MOST_STACKS = 8, 150
+_MOST_SEQUELS = 300
+# Libraries warn of these, and try again.
+_RETRIED = ("network", "store timeout", "rendezvous timeout", "lost store")
 _RANK_IN_NAME = re.compile(r"rank[-_.]?(\d{1,6})", re.IGNORECASE)
 _LOCAL_RANK_IN_NAME = re.compile(r"attempt_\d+/(\d{1,4})/std(?:out|err)|local[-_]?rank[-_.]?(\d{1,4})")
 
@@ -47,9 +51,13 @@ class LogReader:
         self.sightings: list[Sighting] = []
         #: Exceptions after which training went on.
         self.survived: list[Sighting] = []
-        self.scanner = Scanner({anchor for row in SIGNATURES for anchor in row.anchors} | tracebacks.ANCHORS)
+        #: Each process's last exception that did not look fatal. Its exit status may show that it was.
+        self.last_words: dict[Source, Sighting] = {}
+        self.scanner = Scanner(_ANCHORS | tracebacks.ANCHORS)
         self._stacks_read: Counter[object] = Counter()
-        self._is_real: dict[object, bool] = {}
+        self._is_raised: dict[object, bool] = {}
+        self._was_survived: dict[object, bool] = {}
+        self._sequels_read = 0
         self._seen: set[object] = set()
         self._last_exception: dict[Source, Sighting] = {}
 
@@ -60,12 +68,14 @@ class LogReader:
             after = records.decode(hit.data[hit.at : hit.at + _AFTER])
             record = records.around(before, after)
             if after.startswith(tracebacks.HEADER):
-                self._on_header(hit, record, name)
+                self._on_header(hit, record, name, before)
             else:
                 self._on_record(hit, record, name, before, after)
 
-    def _on_header(self, hit: Hit, record: Record, name: str) -> None:
-        if "[resilience]" in record.text or not self._may_read_stack(("header", record.source.rank is None)):
+    def _on_header(self, hit: Hit, record: Record, name: str, before: str) -> None:
+        if "[resilience]" in record.text or tracebacks.is_ignored(before[-200:]):
+            return
+        if not self._may_read_stack(("header", record.source.rank is None)):
             return
         start = hit.data.rfind(b"\n", max(hit.at - _BEFORE, 0), hit.at) + 1 or hit.at
         after = records.decode(hit.data[start : start + CONTEXT_BYTES // 2])
@@ -76,7 +86,9 @@ class LogReader:
             sighting = Sighting(
                 name, line, hit.offset + at, _named(record.source, name), text, None, {}, (kind, message), stack
             )
-            (self.survived if tracebacks.was_survived(after[at:]) else self.sightings).append(sighting)
+            if not self._went_on(hit, sighting, kind):
+                self.sightings.append(sighting)
+                self._last_exception[record.source] = sighting
 
     def _on_record(self, hit: Hit, record: Record, name: str, before: str, after: str) -> None:
         exception = tracebacks.exception_in(record)
@@ -86,7 +98,12 @@ class LogReader:
             return
         text = _excerpt(record.text, after)
         sighting = Sighting(name, hit.line, hit.offset, _named(record.source, name), text, signature, fields, exception)
-        if sighting.role == "cause" and sighting.name != "our verdict" and not self._is_fatal(hit, record, sighting):
+        must_be_fatal = sighting.role in ("cause", "suspect") and sighting.name != "our verdict"
+        if must_be_fatal and not self._is_fatal(hit, record, sighting):
+            if exception and not sighting.stack.is_ignored:
+                self.last_words[sighting.source] = sighting
+            return
+        if sighting.name in _RETRIED and not exception and self._went_on(hit, sighting, sighting.name):
             return
         if sighting.role in ("timeout", "loss") and self._may_read_stack(sighting.name):
             sighting.stack = self._stack_of_waiter(hit, record, exception is not None)
@@ -94,7 +111,10 @@ class LogReader:
         earlier = self._last_exception.get(record.source) if sighting.stack.is_chained else None
         if exception:
             self._last_exception[record.source] = sighting
-        if earlier and earlier.signature is None and signature is None:  # the last of a chain is the one that ended it
+        if earlier and earlier.name == "a worker ended with its rank":
+            return
+        # The last of a chain is the one that ended it.
+        if earlier and earlier.name in ("exception", "aftermath") and sighting.role == "cause":
             vars(earlier).update(vars(replace(sighting, offset=earlier.offset)))
             self._last_exception[record.source] = earlier
         elif not (earlier and signature is None):
@@ -103,17 +123,21 @@ class LogReader:
     def _is_fatal(self, hit: Hit, record: Record, sighting: Sighting) -> bool:
         """An error's name in a message is no exception, and neither is one that the job went on after."""
         kind = sighting.name, sighting.exception and sighting.exception[0], re.sub(r"\d", "", sighting.text[:60])
-        if not self._may_read_stack(kind):
-            return self._is_real.get(kind, sighting.signature is not None)
-        if sighting.exception:
+        is_known = sighting.signature is not None and sighting.role == "cause"
+        if sighting.exception and self._may_read_stack(kind):
             before = records.decode(hit.data[max(hit.at - CONTEXT_BYTES, 0) : hit.at])
-            sighting.stack = tracebacks.stack_before(record.source, before)
-        is_raised = sighting.signature is not None or bool(sighting.stack.frames)
-        survived = is_raised and tracebacks.was_survived(records.decode(hit.data[hit.at : hit.at + CONTEXT_BYTES]))
-        if survived:
-            self.survived.append(sighting)
-        self._is_real[kind] = is_raised and not survived and not sighting.stack.is_ignored
-        return self._is_real[kind]
+            stack = sighting.stack = tracebacks.stack_before(record.source, before)
+            self._is_raised[kind] = (is_known or bool(stack.frames)) and not stack.is_ignored
+        return self._is_raised.get(kind, is_known) and not self._went_on(hit, sighting, kind)
+
+    def _went_on(self, hit: Hit, sighting: Sighting, kind: object) -> bool:
+        """What was survived once can still be fatal the next time, so look again."""
+        if self._was_survived.get(kind, True) and self._sequels_read < _MOST_SEQUELS:
+            self._sequels_read += 1
+            self._was_survived[kind] = tracebacks.was_survived(hit.data[hit.at : hit.at + CONTEXT_BYTES])
+            if self._was_survived[kind]:
+                self.survived.append(sighting)
+        return self._was_survived.get(kind, False)
 
     def _stack_of_waiter(self, hit: Hit, record: Record, is_exception: bool) -> Stack:
         """A warning from C++ comes before the traceback that it leads to."""
@@ -129,12 +153,18 @@ class LogReader:
 
 def _match(record: Record, before: str, after: str) -> tuple[Signature | None, dict[str, str]]:
     text = record.text
+    at = len(text) - len(records.first(after).rstrip())
     if after.startswith("exitcode") and "failed (" not in before[-9:]:  # torchrun's table spreads over lines
         lines = [records.parse(line).text for line in records.split(before[-400:] + after.partition(")")[0])]
         text = " ".join([line for line in lines if line.strip()][-3:])[-300:]
+        at = text.rfind("exitcode")
+    present = {anchor for anchor in _ANCHORS if anchor in text}
     for row in SIGNATURES:
-        if any(anchor in text for anchor in row.anchors) and (matches := list(row.pattern.finditer(text))):
-            match = matches[-1 if row.role == "report" else 0]
+        if not present.isdisjoint(row.anchors) and (matches := list(row.pattern.finditer(text))):
+            # Where line breaks are lost, a record holds several.
+            match = next((match for match in matches if match.end() > at), matches[-1])
+            if row.role == "report" and not match.start() <= at < match.end():
+                continue
             return row, {name: value for name, value in match.groupdict().items() if value}
     return None, {}
 

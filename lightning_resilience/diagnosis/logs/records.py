@@ -7,16 +7,25 @@ from typing import NamedTuple
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 # torchrun's local rank and torch's global one. Either also marks the start of a record in the middle of a line.
 _TAG = r"\[(?:default|trainer|worker|rank)\d{1,6}\]:"
-_BREAK = re.compile(rf"[\r\n]|(?<!\]:)(?<!\]: )(?<!\d: )(?<!\] )(?={_TAG})")
+_BREAK = re.compile(rf"[\r\n]|(?={_TAG})(?<!\]:)(?<!\]: )(?<!\d: )(?<!\] )")
+# Without tags, a traceback that has lost its line breaks is cut at its start and at srun's labels.
+_LOST_BREAK = re.compile(
+    r' (?=\d{1,5}: (?:Traceback \(|  File "|[\w.]{0,99}(?:Error|$)))|(?<=[^:\s]) ?(?=Traceback \()'
+)
+# And an exception's message ends where torch or Slurm starts one.
+_NEXT_MESSAGE = re.compile(r" (?<=[^:] )(?=\[?[EWI]\d{3,4} \d\d:\d\d|\[[EW] \w+\.cpp|srun: |slurmstepd: )")
 _PREFIX = re.compile(
     r" {0,8}(?:(?P<task>\d{1,6}): "  # srun --label
     r"|\[(?:default|trainer|worker)(?P<local>\d{1,6})\]: ?"
     r"|\[rank(?P<rank>\d{1,6})\]: ?"
     r"|\[pod/(?P<pod>[^/\]]{1,200})[^\]]{0,200}\] "  # kubectl logs --prefix
-    r"|\d{4}-\d\d-\d\dT[\d:.]{8,20}(?:Z|[+-]\d\d:\d\d) (?:std(?:out|err) [FP] )?"  # and --timestamps
+    r"|\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,20}(?:Z|[+-]\d\d:?\d\d)?\]?[ \t](?:std(?:out|err) [FP] )?"  # and timestamps
+    r"|\[\d{1,6},(?P<mpi>\d{1,6})\]<std(?:out|err)>:"  # mpirun --tag-output
+    r"|\(\S{1,80} pid=\d+[^)]{0,50}\) "  # Ray
     r"|(?P<name>[\w.-]{1,100}) +\| "  # docker compose
     r"|(?P<node>[a-z][a-z0-9.-]{0,100}\d): )"  # pdsh
 )
+_ANY_PREFIX = re.compile(rf".{{0,300}}?\] (?={_TAG})")  # an unknown one, or a progress bar
 
 
 class Source(NamedTuple):
@@ -33,31 +42,43 @@ class Record(NamedTuple):
 
 
 def decode(data: bytes) -> str:
-    return _COLOUR.sub("", data.decode(errors="replace"))
+    return _COLOUR.sub("", data.replace(b"\0", b"").decode(errors="ignore"))
 
 
 def parse(line: str) -> Record:
     found: dict[str, str] = {}
     at = 0
     for _ in range(6):
-        if (match := _PREFIX.match(line, at)) is None:
+        is_tagged = "rank" in found or "local" in found
+        if (match := _PREFIX.match(line, at) or (None if is_tagged else _ANY_PREFIX.match(line, at))) is None:
             break
         found |= {name: value for name, value in match.groupdict().items() if value}
         at = match.end()
     host = found.get("pod") or found.get("name") or found.get("node")
     local, rank = (int(found[name]) if name in found else None for name in ("local", "rank"))
-    return Record(Source(found.get("task", host), local, rank, host), line[at:].rstrip())
+    return Record(Source(found.get("task") or found.get("mpi", host), local, rank, host), line[at:].rstrip())
 
 
 def split(text: str) -> list[str]:
-    return _BREAK.split(text)
+    return [part for line in _BREAK.split(text) for part in _unjoin(line)]
+
+
+def first(text: str) -> str:
+    return split(_BREAK.split(text, maxsplit=1)[0])[0]
+
+
+def _unjoin(line: str) -> list[str]:
+    parts = _NEXT_MESSAGE.split(line) if "Error: " in line else [line]
+    if 'File "' in line and ("Traceback (" in line or line.count('File "') > 1):
+        return [piece for part in parts for piece in _LOST_BREAK.split(part)]
+    return parts
 
 
 def around(before: str, after: str) -> Record:
     """The record that holds the start of `after`."""
     line = before[max(before.rfind("\n"), before.rfind("\r")) + 1 :]
     head = split(line)
-    record = parse(head[-1] + split(after)[0])
+    record = parse(head[-1] + first(after))
     if len(head) > 1 and record.source.label is None:  # a launcher's label is at the line's start only
         outer = parse(head[0]).source
         return record._replace(source=record.source._replace(label=outer.label, host=outer.host))

@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 from lightning_resilience.diagnosis.incident import Kind
 
 #: A `cause` needs nothing before it. A `report` of a death is one unless a timeout came first. A `timeout` or a
-#: `loss` of a peer is what waiters see. A `hint` counts only if nothing else is known, and an `echo` never does.
-Role = Literal["cause", "report", "timeout", "loss", "hint", "echo"]
+#: `loss` of a peer is what waiters see. A `suspect` is an exception that more often follows a failure than starts one.
+#: A `hint` counts only if nothing else is known, and an `echo` never does.
+Role = Literal["cause", "suspect", "report", "timeout", "loss", "hint", "echo"]
 
 
 class Signature(NamedTuple):
@@ -35,6 +36,7 @@ _COLLECT = (
     "each rank's stack."
 )
 _HOST_MEMORY = "Look for the kernel's message with `dmesg -T`. Use fewer loader workers, or ask for more memory."
+_STOPPED = "was stopped from outside, by a person or a scheduler", "`sacct` or `kubectl describe pod` says by whom."
 
 SIGNATURES = [
     _row(
@@ -44,9 +46,10 @@ SIGNATURES = [
         remedy="The run's folder has more: pass that in place of the log.",
     ),
     _row("our other lines", "echo", "unknown", "[resilience] ", r"\[resilience\] "),
+    _row("handled", "echo", "unknown", "out of memory|No space left", r"(?:out of memory|No space left).{0,60}\b(?i:skipping|retrying)\b"),
     _row(
-        "device memory", "cause", "exception", "out of memory",
-        r"(?:CUDA|HIP|MPS backend)(?: error:| failure 2)? '?out of memory|Cuda failure.{0,5}'out of memory'",
+        "device memory", "cause", "exception", "out of memory|error: ",
+        r"(?:CUDA|HIP|MPS backend)(?: error:| failure 2)? '?out of memory|Cuda failure.{0,5}'out of memory'|CUBLAS_STATUS_ALLOC_FAILED",
         "ran out of GPU memory", "Lower the batch size, accumulate gradients, or shard the model.",
     ),
     _row(
@@ -54,12 +57,13 @@ SIGNATURES = [
         r"killed by signal: Bus error|insufficient shared memory|unable to (?:write to file </torch|allocate shared memory)",
         "lost a DataLoader worker for want of shared memory", "Enlarge /dev/shm (docker --shm-size), or use fewer workers.",
     ),
+    _row("NCCL's shared memory", "cause", "exception", "shared memory", r"Error while creating shared memory segment", "found no shared memory for NCCL", "Enlarge /dev/shm (docker --shm-size)."),
     _row(
-        "full disk", "cause", "exception", "No space left|quota exceeded|PytorchStreamWriter",
-        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing",
+        "full disk", "cause", "exception", "No space left|quota exceeded|PytorchStreamWriter|unexpected pos",
+        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing|inline_container.{0,20}unexpected pos",
         "could not write, as its disk is full", "Free some space, or keep fewer checkpoints.",
     ),
-    _row("a worker ended with its rank", "echo", "unknown", "DataLoader worker", r"DataLoader worker \(pid \d+\) is killed by signal: (?:Terminated|Aborted)"),
+    _row("a worker ended with its rank", "suspect", "unknown", "DataLoader worker", r"DataLoader worker \(pid \d+\) is killed by signal: (?:Terminated|Aborted)"),
     _row(
         "dead worker", "cause", "exception", "DataLoader worker",
         r"DataLoader worker \(pid.{0,200}\) (?P<how>is killed by signal: \w+(?: fault)?|exited unexpectedly)",
@@ -67,22 +71,27 @@ SIGNATURES = [
     ),
     _row(
         "hardware", "cause", "exception", "ECC error|NVLink error|Xid|off the bus",
-        r"uncorrectable (?:ECC|NVLink) error|NVRM: Xid \(|fallen off the bus",
+        r"uncorrectable (?:ECC|NVLink) error(?!s?\W{1,9}0\b)|NVRM: Xid \(|fallen off the bus",
         "met a GPU hardware error (ECC, NVLink or Xid)", "Exclude that node, and show `nvidia-smi -q` to its administrators.",
     ),
     _row(
-        "failed node", "cause", "unreachable", "NODE FAILURE|Node failure",
-        r"DUE TO NODE FAILURE|Node failure on (?P<host>[\w.-]+)",
+        "CUDA error in C++", "cause", "exception", "error: ",
+        r"(?:what\(\): |terminated with exception:) (?P<how>(?:CUDA|HIP) error: [\w -]{1,100})",
+        "was ended by a {how}", "Run with CUDA_LAUNCH_BLOCKING=1 to find the line. If it is always that GPU, exclude its node.",
+    ),
+    _row(
+        "failed node", "cause", "unreachable", "DUE TO |Node failure|NodeNotReady",
+        r"DUE TO NODE FAILURE|Node failure on (?P<host>[\w.-]+)|(?:Warning|[Rr]eason:) +NodeNotReady",
         "was lost to a node failure", "Resubmit without that node. `sacct` and `sinfo -R` say more.",
     ),
     _row(
         "time limit", "cause", "preempted", "DUE TO |DeadlineExceeded",
-        r"DUE TO TIME LIMIT|DeadlineExceeded",
+        r"DUE TO TIME LIMIT|(?:Warning|[Rr]eason\W{1,3}|Status:) *DeadlineExceeded",
         "reached its time limit", "Ask for more time, or save and requeue before the end (sbatch --signal).",
     ),
     _row(
-        "preemption", "cause", "preempted", "DUE TO |Evicted",
-        r"DUE TO (?:PREEMPTION|JOB REQUEUE)|(?:Reason|Status|reason): +Evicted",
+        "preemption", "cause", "preempted", "DUE TO |Evicted|Preempted",
+        r"DUE TO (?:PREEMPTION|JOB REQUEUE)|(?:[Rr]eason:|Status:|Warning|Normal) +(?:Evicted|Preempted)",
         "was preempted", "Resume it from its last checkpoint.",
     ),
     _row(
@@ -92,8 +101,9 @@ SIGNATURES = [
     ),
     _row("crash", "cause", "killed", "Fatal Python error", r"Fatal Python error: (?P<how>Segmentation fault|Bus error|Illegal instruction)", "crashed: {how}", "The lines after it show the stack."),
     _row(
-        "mismatch", "cause", "desync", "mismatch between|op.preamble",
-        r"Detected mismatch between collectives|op\.preamble\.length <= op\.nbytes",
+        "mismatch", "cause", "desync", "mismatch |op.preamble",
+        r"Detected mismatch between collectives(?: on ranks\. Rank (?P<member>\d+) is running [a-z ]+: (?P<call>\w+\([^\])]{1,200}))?"
+        r"|op\.preamble\.length <= op\.nbytes|NCCL WARN.{0,30}collective mismatch ",
         "ran a collective that does not match the others'", "Make every rank call the same collectives, in the same order and size.",
     ),
     _row("torchrun's table", "report", "killed", "exitcode", r"(?:host\s*: (?P<host>\S+)\s+)?rank\s*: (?P<rank>\d+) \(local_rank: (?P<local>\d+)\)\s+exitcode\s*: (?P<status>-?\d+) \(pid: (?P<pid>\d+)"),
@@ -101,6 +111,12 @@ SIGNATURES = [
     _row("Lightning's launcher", "report", "killed", "terminated with code", r"\[rank: (?P<rank>\d+)\] Child process with PID \d+ terminated with code (?P<status>-?\d+)"),
     _row("spawn", "report", "killed", "terminated with signal", r"process (?P<local>\d+) terminated with signal (?P<signal>SIG\w+)"),
     _row("srun", "report", "killed", "srun: error", r"srun: error: (?P<host>[\w.-]+): tasks? (?P<task>\d+)[\d,-]*: (?:(?P<signal>Killed|Segmentation fault|Bus error|Aborted)|Exited with exit code (?P<status>\d+))"),
+    _row("mpirun", "report", "killed", "on signal", r"process rank (?P<rank>\d+) with PID \d+ on node (?P<host>\S+) exited on signal \d+ \((?P<signal>[\w ]+)"),
+    _row("DeepSpeed or Kubernetes", "report", "killed", "return code = |Exit Code:", r"(?:exits with return code =|^ *Exit Code:) +(?P<status>-?[1-9]\d{0,2})"),
+    _row("subprocess", "report", "killed", "Error", r"CalledProcessError: .{0,999}died with <Signals\.(?P<signal>SIG\w+)"),
+    _row("shell", "report", "killed", "Killed|Segmentation fault", r"(?:^|line \d+: +\d+ )(?P<signal>Killed|Segmentation fault)(?:$|  | \(core)"),
+    _row("forced to end", "echo", "unknown", "to shutdown process", r"Unable to shutdown process (?P<pid>\d+)"),
+    _row("absent ranks", "timeout", "hang", "didn't join", r"\[(?P<ranks>\d[\d, ]{0,1000})\] finished collective #\d+, but didn't join"),
     _row(
         "absent ranks", "timeout", "hang", "monitoredBarrier",
         r"Ranks? (?P<ranks>\d[\d, ]{0,1000}?) failed to pass monitoredBarrier in (?P<ms>\d+)",
@@ -111,44 +127,64 @@ SIGNATURES = [
         r"WorkNCCL\((?:SeqNum=(?P<seq>\d+), )?OpType=(?P<op>\w+)(?:, NumelIn=(?P<size>\d+))?.{0,100}?Timeout\(ms\)=(?P<ms>\d+)",
         remedy=_COLLECT,
     ),
-    _row("gloo timeout", "timeout", "hang", "Timed out", r"Timed out waiting (?P<ms>\d+)ms for (?:send|recv)", "waited {seconds} s for another rank", _COLLECT),
     _row(
-        "rendezvous timeout", "timeout", "hang", "clients joined|RendezvousTimeout|timed out after|initializing process group",
-        r"(?P<joined>\d+/\d+) clients joined|RendezvousTimeoutError|client socket has timed out after|Timed out initializing process group",
+        "dump", "timeout", "hang", "Last enqueued",
+        r"\[PG (?:ID )?(?P<group>\d+)[^\]]{0,100}Rank (?P<member>\d+)\] Received a .{0,200}?"
+        r"Last enqueued NCCL work: (?P<begun>-?\d+), last completed NCCL work: (?P<done>-?\d+)",
+        remedy=_COLLECT,
+    ),
+    _row(
+        "gloo timeout", "timeout", "hang", "Timed out|Error",
+        r"Timed out waiting (?P<ms>\d+)ms for (?:send|recv)|timeout caused pair closure|successfully reached monitoredBarrier",
+        "waited {time} for another rank", _COLLECT,
+    ),
+    _row(
+        "rendezvous timeout", "timeout", "hang", "clients joined|Error|timed out after|initializing process group",
+        r"(?P<joined>\d+/\d+) clients joined|RendezvousTimeoutError|client socket has timed out after|Timed out initializing process group|Error: connect\(\) timed out",
         "timed out at the rendezvous, since some rank or node never arrived",
         "Check that every node started and can reach MASTER_ADDR, and that the world size is the number of processes.",
     ),
     _row(
         "store timeout", "timeout", "hang", "timed out after|wait timeout|Socket Timeout",
         r"(?:waitForInput: socket .{0,400} timed out|wait timeout) after (?P<ms>\d+)ms|Socket Timeout",
-        "waited {seconds} s on the store", "Another rank was late; if it was only slow, raise the timeout. " + _COLLECT,
+        "waited {time} on the store", "Another rank was late; if it was only slow, raise the timeout. " + _COLLECT,
     ),
     _row(
-        "lost store", "loss", "unreachable", "Bytes failed|recvValue|got 0 bytes|shut down too early|RendezvousConnectionError|DistNetworkError|key-value store",
+        "lost store", "loss", "unreachable", "Bytes failed|recvValue|got 0 bytes|shut down too early|Error|key-value store",
         r"(?:sendBytes|recvBytes|recvValue\w*) failed(?:.{0,200}?remote=\[(?P<store>[^\]]+)\])?|failed to recv, got 0 bytes|has shut down too early"
-        r"|RendezvousConnectionError|DistNetworkError: (?!.{0,300}(?:in use|EADDRINUSE))|key-value store.{0,200}(?:reset by peer|Broken pipe)",
+        r"|RendezvousConnectionError|DistNetworkError: (?!.{0,300}(?:in use|EADDRINUSE))|key-value store.{0,200}(?:reset by peer|Broken pipe)"
+        r"|RuntimeError: (?:Connection reset by peer|Broken pipe)$",
         remedy="Its own error is not in this log: read that node's output, and its `dmesg -T`.",
     ),
+    _row("a retry", "echo", "unknown", "is unreachable|No route to host", r"client socket has failed to connect.{0,200}errno: 101|thrown while requesting|Retrying \("),
     _row(
         "network", "hint", "unreachable", "NET/IB|ibv_|No route to host|is unreachable",
-        r"NET/IB ?: Got (?:completion|async)|ibv_\w+ failed|No route to host|Network is unreachable",
+        r"(?P<certain>NET/IBP? ?: ?Got completion)|NET/IB ?: Got async|ibv_\w+ failed|(?<!\d\] )(?:No route to host|Network is unreachable)",
         "met a network error", "Check the links of both nodes (`ibstat`). A peer that has died looks the same, so read its log too.",
     ),
     _row(
-        "lost peer", "loss", "unknown", "by peer|ncclRemoteError|remote process exited|was aborted|ncclSystemError|connectFullMesh",
+        "lost peer", "loss", "unknown", "by peer|Error|remote process exited|was aborted|connectFullMesh|by remote peer",
         r"Connection (?:closed|reset) by peer.{0,400}(?:remote worker|gloo)|gloo.{0,200}(?:closed|reset) by peer|ncclRemoteError"
-        r"|remote process exited|NCCL communicator was aborted|ncclSystemError|connectFullMesh",
+        r"|remote process exited|NCCL communicator was aborted|ncclSystemError|connectFullMesh|unhandled system error"
+        r"|gloo/transport.{0,200}(?:Broken pipe|Socket (?:unexpectedly )?closed|Connection (?:refused|timed out))|Connection closed by remote peer",
         "lost the connection to another rank, whose own error is not in the log", _COLLECT,
     ),
-    _row("stuck watchdog", "timeout", "hang", "watchdog got stuck", r"watchdog got stuck for (?P<seconds>\d+) seconds", "was stuck in a CUDA or NCCL call for {seconds} s", _COLLECT),
+    _row("stuck watchdog", "timeout", "hang", "watchdog got stuck", r"watchdog got stuck for (?P<seconds>\d+) seconds", "was stuck in a CUDA or NCCL call for {time}", _COLLECT),
     _row(
-        "told to stop", "hint", "preempted", "death signal|got signal|CANCELLED AT|Received SIGTERM",
-        r"Received (?:Signals\.)?\w+ death signal|Process \d+ got signal: \d+|CANCELLED AT|Received SIGTERM",
-        "was stopped from outside, by a person or a scheduler", "`sacct` or `kubectl describe pod` says by whom.",
+        "told to stop", "hint", "preempted", "death signal|got signal|CANCELLED AT",
+        r"Received (?:Signals\.)?\w+ death signal|Process \d+ got signal: \d+|JOB \d+ ON \S+ CANCELLED AT", *_STOPPED,
     ),
+    # Launchers send these too, once a rank has failed.
+    _row("signalled", "hint", "preempted", "CANCELLED AT|Received SIGTERM|Interrupt", r"CANCELLED AT|Received SIGTERM|(?:^|Detected )KeyboardInterrupt", *_STOPPED),
     _row(
-        "consequences", "echo", "unknown", "Error",
-        r"ChildFailedError|ProcessRaisedException|ProcessExitedException|RendezvousClosedError|watchdog thread terminated|c10::",
+        "aftermath", "suspect", "exception", "Error",
+        r"^(?:\w+\.)*(?:BrokenPipe|ConnectionReset|ConnectionRefused|EOF|CalledProcess)Error\b"
+        r"|Error: (?:NCCL error in.{0,200}internal error|DDP expects same model across all ranks)",
     ),
-    _row("world size", "echo", "unknown", "MEMBER: |Starting with ", r"(?:MEMBER: \d+/|processes registered\. Starting with )(?P<world>\d{1,6})"),
+    _row("finished", "echo", "unknown", "fit` stopped", r"`Trainer\.fit` stopped: "),
+    _row(
+        "consequences", "echo", "unknown", "Error|Exception",
+        r"ChildFailedError|ProcessRaisedException|ProcessExitedException|RendezvousClosedError|watchdog thread terminated|c10::\w*Error|^nccl\w+Error",
+    ),
+    _row("world size", "echo", "unknown", "MEMBER: |Starting with |Init COMPLETE", r"(?:MEMBER: \d+/|processes registered\. Starting with | rank \d+ nranks )(?P<world>\d{1,6})"),
 ]  # fmt: skip

@@ -13,10 +13,16 @@ ANCHORS = {"Error", "Exception", "error: ", "Interrupt", HEADER}
 _NAME = r"(?:\w{1,60}\.){0,9}(?P<type>\w{0,60}(?:Error|Exception|[a-z]error|Interrupt))"
 _ALONE = re.compile(rf"{_NAME}(?:: (?P<message>.*))?$")
 _AFTER_A_FRAME = re.compile(rf" {_NAME}: (?P<message>.*)")  # where line breaks are lost
-_ANY_NAME = re.compile(r"(?:\w+\.)*(?P<type>[A-Z]\w+)(?:: (?P<message>.*))?$")
-_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}), in ?(\S*)[ \t]*\n?[ \t]*((?:(?!File ")[^\n]){0,200})')
+_ANY_NAME = re.compile(r"(?:\w+\.)*(?P<type>(?:[A-Z]|(?<=\.))\w+)(?:: (?P<message>.*))?$")
+_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9})(?:, in ?(\S*))?[ \t]*\n?[ \t]*((?:(?!File ")[^\n]){0,200})')
+_RICH_FRAME = re.compile(r"│ (\S{1,500}):(\d{1,9}) in (\S+) *│")
+_IGNORED = ("Exception ignored", "--- Logging error ---")
 _CHAINED = ("During handling of the above", "was the direct cause of", "Original Traceback")
-_PROGRESS = re.compile(r"(?i)\b(?:step|epoch|iter|iteration)\W{1,3}\d")
+_SEQUEL = re.compile(
+    rb"(?P<failure>exitcode|by peer|Watchdog caught|srun: error|terminated with)"
+    rb"|(?P<end>fit` stopped: |Training (?:finished|complete))"
+    rb"|(?i:step|epoch|iter|iteration)\W{1,9}\d[\d.]*|\| *\d+/\d+ \["
+)
 # After a fatal error no rank gets much further.
 _SURVIVED_AFTER = 20
 
@@ -51,19 +57,29 @@ def unusual_exception(source: Source, after: str) -> tuple[str, str, int] | None
 
 def stack_before(source: Source, before: str) -> Stack:
     text = "\n".join(records.written_by(source, before))
-    earlier, header, own = text.rpartition(HEADER)
+    earlier, header, own = _RICH_FRAME.sub(r'File "\1", line \2, in \3', text).rpartition(HEADER)
     if not header and "File " not in text[-1000:]:
         return Stack()
     own = own[-20_000:]
     frames = tuple(Frame(file, int(line), name, code.strip()) for file, line, name, code in _FRAME.findall(own))
     lead_in = earlier[-200:] + header
     is_last = 'File "' in own[-1500:]  # or the traceback belongs to an earlier exception
-    chained, ignored = any(phrase in lead_in for phrase in _CHAINED), "Exception ignored" in lead_in
+    chained, ignored = any(phrase in lead_in for phrase in _CHAINED), is_ignored(lead_in)
     return Stack(frames, header + own, chained, ignored) if is_last else Stack()
 
 
-def was_survived(after: str) -> bool:
-    return len(_PROGRESS.findall(after.partition(HEADER)[0])) >= _SURVIVED_AFTER
+def is_ignored(lead_in: str) -> bool:
+    return any(phrase in lead_in for phrase in _IGNORED)
+
+
+def was_survived(after: bytes) -> bool:
+    """Only new steps count: other ranks repeat a step, and a progress bar repaints it."""
+    steps = set()
+    for match in _SEQUEL.finditer(after):
+        steps.add(match[0])
+        if match.lastgroup or len(steps) >= _SURVIVED_AFTER:
+            return match.lastgroup != "failure"
+    return False
 
 
 def activity(frames: Sequence[Frame]) -> str | None:
