@@ -55,7 +55,7 @@ class Resume:
     def _load_in_place_of_users(self, original: Callable[..., None], /, *users_choice: Any) -> None:
         """Our checkpoint is later than any `ckpt_path` of the same run."""
         with self._loading():
-            original(str(self._path), False)  # the run wrote it, so it may hold whatever the hyperparameters do
+            original(str(self._path), **internals.TRUSTED)
         self._read(internals.loaded_checkpoint(self._trainer))
 
     def finish_loading(self) -> None:

@@ -36,7 +36,7 @@ class Plain(pl.LightningModule):
     def training_step(self, batch):
         return self.net(batch).sum()
 
-model = Plain.load_from_checkpoint(sys.argv[1], weights_only=True)
+model = Plain.load_from_checkpoint(sys.argv[1])
 assert model.net[1].num_batches_tracked == 8
 assert torch.load(sys.argv[1], weights_only=True)["lightning_resilience"]["format"] == 1
 trainer = pl.Trainer(max_epochs=2, logger=False, enable_checkpointing=False)

@@ -1,6 +1,7 @@
 """The Trainer and its loops."""
 
 import dataclasses
+import inspect
 import math
 import sys
 import threading
@@ -17,6 +18,9 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer import call
 
 from lightning_resilience.patches import Patches
+
+#: For loading a checkpoint that the run wrote, which may hold whatever the hyperparameters do. 2.5 always allows that.
+TRUSTED = {"weights_only": False} if "weights_only" in inspect.signature(Trainer.fit).parameters else {}
 
 
 class Seam(NamedTuple):
@@ -140,7 +144,7 @@ def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
 def restore_everything(trainer: Trainer, path: str) -> dict[str, Any]:
     """Load a checkpoint into a Trainer that is already set up."""
     connector = trainer._checkpoint_connector
-    connector._restore_modules_and_callbacks(path, False)
+    connector._restore_modules_and_callbacks(path, **TRUSTED)
     checkpoint = connector._loaded_checkpoint
     connector.restore_training_state()
     connector.resume_end()
@@ -149,7 +153,7 @@ def restore_everything(trainer: Trainer, path: str) -> dict[str, Any]:
 
 def reload_weights(trainer: Trainer, path: str) -> None:
     connector = trainer._checkpoint_connector
-    connector.resume_start(path, weights_only=False)
+    connector.resume_start(path, **TRUSTED)
     connector.restore_model()
     connector._loaded_checkpoint = {}
 
