@@ -136,7 +136,8 @@ def _hang(alarm: Alarm, evidence: Sequence[Evidence], now: float) -> Incident:
         "stopped": ", and its process is stopped (SIGSTOP)",
         "silent": ", and none of its threads runs (native code may hold the GIL)",
     }.get(first.condition, "")
-    incident = _blame("hang", culprits, "hung", f": no progress for {first.limit:g} s{why}{waiting}", now)
+    how_long = f"for {first.limit:g} s" if first.limit else "since the ranks met"
+    incident = _blame("hang", culprits, "hung", f": no progress {how_long}{why}{waiting}", now)
     return replace(incident, default_timeout=first.default_timeout or None)
 
 

@@ -65,6 +65,9 @@ class Watchdog:
         #: The latest values of the keys given to `listen`.
         self.heard: dict[str, bytes] = {}
         self._listeners: dict[str, Callable[[bytes], None] | None] = {}
+        own = self._node.pages[self._rank].read()
+        #: Stands for a rank that has answered the roll call and then stalled, before it could note any phase.
+        self._before_first_beat = own and Heartbeat(own.position._replace(progress=-1), Pulse())
         self._beat = 0
         self._requested: Alarm | None = None
         self.alarmed = False
@@ -185,6 +188,8 @@ class Watchdog:
         }
         for rank, beat in seen.items():
             stopwatch, process = self._peers[rank], self._node.processes.get(rank)
+            if beat is None and (process or (self._board.store and self._board.store.answers)):
+                beat = stopwatch.heartbeat or self._before_first_beat
             if beat and stopwatch.silent and process and process.state() == "traced":  # gdb has stopped it
                 beat = beat._replace(pulse=beat.pulse._replace(debugging=True))
             if beat:

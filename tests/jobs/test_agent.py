@@ -169,6 +169,20 @@ def test_a_rank_that_never_arrives_is_named_and_the_job_restarted(job):
     assert (run.status, run.verdicts, run.incidents[0]["phase"]) == (0, [("hang", [1])], "startup")
 
 
+@pytest.mark.parametrize("options", [{}, {"use": "callback", "launcher": "hosts", "hosts": [0, 1]}])
+def test_a_rank_that_stalls_between_the_roll_call_and_its_first_heartbeat_is_named(job, options):
+    script = """
+        from lightning_resilience.launch import membership
+        if RANK == 1 and first_time():
+            membership.enable_dumps = lambda *_: gate()
+        fit()
+    """
+    run = job(script, timeouts={"startup": 3}, **options).start()
+    run.wait_until(lambda: run.incidents)
+    assert run.incidents[0]["culprit_ranks"] == [1] and run.incidents[0]["phase"] == "startup"
+    assert options or run.wait().status == 0
+
+
 def test_a_trainer_on_rank_zero_alone_works_after_the_fit(job):
     script = """
         trainer = fit()
