@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from runs import HERE, spread, started
 
 NAMES = {"ours": "ResilientDDP", "torchrun": "Stock, torchrun", "ft_launcher": "nvidia-resiliency-ext"}
-ROUNDS, KILLS, PERIOD = 7, 4, 30
+ROUNDS, KILLS, PERIOD = 5, 4, 30
 #: The peers save this often, which is every few seconds here. Ours keeps its defaults.
 SAVE_EVERY = 500
 
@@ -64,7 +64,7 @@ def failures():
     axes = figure.subplots()
     for name, (steps, _) in runs.items():
         axes.plot([step.time for step in steps], [step.number for step in steps], label=NAMES[name])
-    axes.vlines(runs["ours"][1], 0, 1, "0.7", ":", "A rank is killed", transform=axes.get_xaxis_transform())
+    axes.vlines(runs["ours"][1], 0, 1, "0.7", ":", label="A rank is killed", transform=axes.get_xaxis_transform())
     axes.set(xlabel="Seconds", ylabel="Step")
     axes.legend(frameon=False)
     figure.savefig(HERE.parent / "docs/goodput.png", dpi=110)
