@@ -192,7 +192,7 @@ def test_a_failure_in_the_second_of_several_calls_does_not_train_the_first_again
 
 
 MAC = """
-import ctypes, fcntl
+import ctypes, fcntl, re
 sys.platform = "darwin"
 del os.waitid, time.pthread_getcpuclockid, fcntl.F_SETSIG
 class Libc(ctypes.CDLL):
@@ -201,12 +201,9 @@ class Libc(ctypes.CDLL):
             raise AttributeError(name)
         return super().__getattr__(name)
 ctypes.CDLL = Libc
-def hide_linux(event, arguments):
-    if event == "open" and "lightning_resilience" in sys._getframe(1).f_code.co_filename + sys._getframe(
-        3 if "pathlib" in sys._getframe(1).f_code.co_filename else 1
-    ).f_code.co_filename and str(arguments[0]).startswith(("/proc", "/sys")):
-        raise FileNotFoundError(arguments[0])
-sys.addaudithook(hide_linux)
+def without_proc(read):
+    return lambda path, *args, **kwargs: read(Path(re.sub("^/(proc|sys)/", "/absent/", str(path))), *args, **kwargs)
+Path.open = without_proc(Path.open)
 fit()
 """
 

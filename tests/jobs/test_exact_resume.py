@@ -1,5 +1,7 @@
 """After a failure, every rank computes what it would have under stock Lightning without one."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.harness.job import fault
@@ -226,6 +228,8 @@ SCRIPTS = {
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_scripts_survive_a_kill_at_each_place_in_an_epoch(job, unbroken, name):
     script = SCRIPTS[name]
+    if "EMAWeightAveraging" in script and version("lightning").startswith("2.5."):
+        pytest.skip("that callback came with Lightning 2.6")
     run = job(script, kills=EVERYWHERE, max_restarts=5).run()
     assert_exact(run, unbroken, redone=4 if "accumulation" in name else 0)
     assert run.attempts == 1 + len(EVERYWHERE)
