@@ -31,6 +31,8 @@ class KeyOrder:
         stream = self._streams[stream_name]
         if stream.count and not stream.count & (stream.count - 1):
             self._compare(stream_name, stream)  # only what has ended: an extra key hangs, and gets a verdict
+            # The collectives since show that all ranks are past the comparison before.
+            self._board.remove(f"key-order-{stream_name}-{stream.count // 2}")
         stream.count += 1
         stream.checksum = zlib.crc32(ascii(key).encode(), stream.checksum)
         stream.names.append(key)

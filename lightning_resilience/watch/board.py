@@ -62,6 +62,12 @@ class Board:
             self.node.write(key, first)
         return first or first_here
 
+    def remove(self, key: str) -> None:
+        """For a key of `put_once` that every rank is done with."""
+        (self.node.path / key).unlink(missing_ok=True)
+        if self.store:
+            self.store.remove(self.store_key(key))
+
     def claim(self, role: str) -> bool:
         """True on one rank of the job."""
         own = str(self.rank).encode()

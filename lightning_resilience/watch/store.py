@@ -96,6 +96,10 @@ class StoreLink:
     def add(self, key: str, amount: int) -> None:
         self._submit(lambda store: store.add(self._prefix + key, amount))
 
+    def remove(self, key: str) -> None:
+        """Only for a key that nobody reads with `get`, which would wait for it."""
+        self._submit(lambda store: store.delete_key(self._prefix + key))
+
     def get_large(self, key: str) -> bytes | None:
         found = self.get([key], _PATIENCE_FOR_LARGE)
         return found[0] if found else None

@@ -228,6 +228,16 @@ def test_keys_in_another_order_get_one_warning(job, hook):
     assert all(part in warning for part in ("in a different order", "'a' of rank", "'b' of rank"))
 
 
+def test_comparing_the_order_of_keys_leaves_one_message_for_each_hook(job):
+    script = """
+        def look(trainer):
+            record("messages", value=[path.name for path in FOLDER.glob(f"scratch/{RANK}/**/key-order-validation*")])
+        fit(callbacks=[At("on_train_end", look)])
+    """
+    run = job(script, use="callback", launcher="hosts", hosts=[0, 1]).run()
+    assert (run.status, [len(event["value"]) for event in run.events("messages", None)]) == (0, [1, 1])
+
+
 def test_a_save_on_rank_zero_after_fit_gets_its_line_and_the_remedy(job):
     run = job("trainer = fit()\nif RANK == 0:\n    trainer.save_checkpoint('end.ckpt')", max_restarts=0).run()
     assert "train.py:4 in <module>: trainer.save_checkpoint" in run.said and "on every rank" in run.said

@@ -13,7 +13,11 @@ fit(callbacks=[At(hook, dawdle) for hook in ("on_train_batch_start", "on_before_
     max_epochs=5)
 """
 LONG = """
-import gc, psutil
+import ctypes, gc, psutil
+class Heap(ctypes.Structure):
+    _fields_ = [("others", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("rest", ctypes.c_size_t * 2)]
+heap = ctypes.CDLL(None).mallinfo2
+heap.restype = Heap
 from lightning_resilience.launch import supervisor
 from lightning_resilience.watch.store import connect
 class Plain(pl.LightningModule):
@@ -31,7 +35,10 @@ class Plain(pl.LightningModule):
         if (self.global_step + 50) % ({steps} // 10) == 0:  # between two saves
             job = [agent := psutil.Process().parent().parent(), *agent.children(recursive=True)]
             files = [path for name in ("resilience", "scratch") for path in (FOLDER / name).rglob("*")]
+            gc.collect()
             record("usage", self.global_step, {{
+                "heap (kB)": heap().in_use // 1024,
+                "Python's blocks": sys.getallocatedblocks(),
                 "memory (MB)": round(sum(process.memory_info().rss for process in job) / 2**20),
                 "threads": sum(process.num_threads() for process in job),
                 "descriptors": sum(process.num_fds() for process in job),
@@ -42,6 +49,8 @@ loaders = DataLoader(torch.randn(800, 8), 2), DataLoader(torch.randn(8, 8), 2)
 make_trainer(max_epochs=-1, max_steps={steps}, ddp={{"buffer_sync": "auto"}}, callback={{"every_n_train_steps": 250}}
     ).fit(Plain(), *loaders)
 """
+# Resident memory moves in the allocators' own large steps. A leak shows in what rank 0 has in use, far more finely.
+_SLACK = {"memory (MB)": 16, "heap (kB)": 256, "Python's blocks": 2000}
 
 
 def restarts_under_load(server, folder, runs):
@@ -73,5 +82,4 @@ def growth(usage):
     samples = list(usage.values())
     early, late = samples[1:4], samples[-3:]
     changes = {name: min(s[name] for s in late) - min(s[name] for s in early) for name in samples[0]}
-    slack = {"memory (MB)": samples[1]["memory (MB)"] / 200}
-    return {name: change for name, change in changes.items() if change > slack.get(name, 0)}
+    return {name: change for name, change in changes.items() if change > _SLACK.get(name, 0)}
