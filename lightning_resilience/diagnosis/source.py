@@ -5,13 +5,17 @@ import functools
 import linecache
 import re
 
+from lightning_resilience.collector import collector_paused
+
 _ABOUT_THE_RANK = re.compile(r"rank|global_zero|is_main|is_master", re.IGNORECASE)
 
 
 @functools.cache
 def syntax_tree(file: str) -> ast.Module:
     try:
-        return ast.parse("".join(linecache.getlines(file)))
+        text = "".join(linecache.getlines(file))
+        with collector_paused():  # or a traceback that another thread formats makes this raise `SystemError`
+            return ast.parse(text)
     except SyntaxError:  # the file has been edited since it was run
         return ast.parse("")
 

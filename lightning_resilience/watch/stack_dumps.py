@@ -1,7 +1,6 @@
 """Gets the Python stack of a thread, or of a process that runs no Python any more."""
 
 import faulthandler
-import gc
 import multiprocessing
 import os
 import signal
@@ -11,8 +10,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 
+from lightning_resilience.collector import collector_paused
 from lightning_resilience.diagnosis.stacks import Frame, loads_a_batch, parse_dump, waits_for_loader
 from lightning_resilience.patches import Patches
 from lightning_resilience.watch.processes import signal_main_thread
@@ -20,13 +19,6 @@ from lightning_resilience.watch.processes import signal_main_thread
 # Ignored by default, so it harms no process that has stopped listening.
 _DUMP_SIGNAL = signal.SIGURG
 _PATIENCE = 0.3
-_pausing_collector = threading.RLock()
-# Or a loader worker could be forked with the collector off for good.
-os.register_at_fork(
-    before=_pausing_collector.acquire,
-    after_in_parent=_pausing_collector.release,
-    after_in_child=_pausing_collector.release,
-)
 
 
 def enable_dumps(path: Path, is_condemned: Callable[[], bool], patches: Patches) -> None:
@@ -71,21 +63,10 @@ def request_stack(pid: int, path: Path, *, wake: bool = True) -> tuple[Frame, ..
     return ()
 
 
-def _innermost_frame(thread: int) -> FrameType | None:
-    """A garbage collection inside `_current_frames` can deadlock the whole interpreter (CPython's gh-106883)."""
-    with _pausing_collector:
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return sys._current_frames().get(thread)
-        finally:
-            if was_collecting:
-                gc.enable()
-
-
 def stack_of_thread(thread: int) -> list[Frame]:
     frames = []
-    frame = _innermost_frame(thread)
+    with collector_paused():  # or the whole interpreter may deadlock (CPython's gh-106883)
+        frame = sys._current_frames().get(thread)
     while frame is not None:
         frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
