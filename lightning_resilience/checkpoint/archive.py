@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 import torch
 
+from lightning_resilience._compat.torch_private import can_read_archive
 from lightning_resilience.plain import is_ordinary
-from lightning_resilience.watch.torch_private import can_read_archive
 
 # No checksum covers this flag, and torch reads an entry that has it as uninitialised memory.
 _FOLDER_FLAG = 0x10

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_resilience._compat.torch_private import write_counts
 from lightning_resilience.plain import SMALL_TENSOR_BYTES, fingerprints, is_ordinary
-from lightning_resilience.watch.torch_private import write_counts
 
 MOST_RESTLESS_BYTES = 64 * 2**20
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
+from lightning_resilience._compat.torch_private import own_buffers
 from lightning_resilience.plain import SMALL_TENSOR_BYTES, Packed, is_ordinary, pack, unpack
-from lightning_resilience.watch.torch_private import own_buffers
 
 #: The most that one step copies.
 CAP_BYTES = 4 * 2**20

@@ -11,11 +11,11 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
+from lightning_resilience._compat.sharding_private import StorageInfo
 from lightning_resilience.checkpoint.archive import are_finite
 from lightning_resilience.checkpoint.pieces import Layout, copy_overlap
 from lightning_resilience.checkpoint.sharded_state import Entry, Path
 from lightning_resilience.plain import fingerprints
-from lightning_resilience.watch.sharding_private import StorageInfo
 
 METADATA = ".metadata"
 

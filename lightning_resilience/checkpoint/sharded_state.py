@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_resilience._compat import sharding_private
+from lightning_resilience._compat.sharding_private import local_part, plain_name
+from lightning_resilience._compat.torch_private import own_buffers
 from lightning_resilience.checkpoint.pieces import Layout, Weight
 from lightning_resilience.plain import is_ordinary
-from lightning_resilience.watch import sharding_private
-from lightning_resilience.watch.sharding_private import local_part, plain_name
-from lightning_resilience.watch.torch_private import own_buffers
 
 #: The keys that lead to a value in the checkpoint, such as ("optimizer_0", "state", "head.weight", "exp_avg").
 Path = tuple[str | int, ...]

@@ -5,7 +5,7 @@ import functools
 import linecache
 import re
 
-from lightning_resilience.collector import collector_paused
+from lightning_resilience._compat.collector import collector_paused
 
 _ABOUT_THE_RANK = re.compile(r"rank|global_zero|is_main|is_master", re.IGNORECASE)
 

@@ -12,7 +12,7 @@ from lightning_resilience.redaction import redact
 _FRAME_LINE = re.compile(r'^\s*File "(.+)", line (\d+),? in (\S+)', re.MULTILINE)
 _FRAMEWORK = re.compile(
     r"/(torch|torchmetrics|lightning/(pytorch|fabric)|pytorch_lightning|lightning_(fabric|utilities))/"
-    r"|/lightning_resilience/(?!testing\.py)(\w+\.py|(watch|checkpoint|launch|plugins|sync|artifacts)/)"
+    r"|/lightning_resilience/(?!testing\.py)(\w+\.py|(_compat|watch|checkpoint|launch|plugins|sync|artifacts)/)"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(pudb|ipdb|_pydevd_bundle)/")

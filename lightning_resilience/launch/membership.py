@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.distributed import PrefixStore
 
+from lightning_resilience._compat import torch_private
 from lightning_resilience.checkpoint.identity import Identity
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.console import say
@@ -24,7 +25,6 @@ from lightning_resilience.launch.supervisor import Pins, Supervisor
 from lightning_resilience.patches import Patches
 from lightning_resilience.sync.meeting import gave_up
 from lightning_resilience.sync.team import Team
-from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.board import Board, polls
 from lightning_resilience.watch.deadlines import Deadline
 from lightning_resilience.watch.node import Node

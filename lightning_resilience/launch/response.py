@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning_resilience._compat.torch_private import collectives_started
 from lightning_resilience.checkpoint.bookmarks import Bookmarks
 from lightning_resilience.checkpoint.rescue import Outcome, Rescue
 from lightning_resilience.checkpoint.run_folder import RunFolder
@@ -35,7 +36,6 @@ from lightning_resilience.watch.nccl import abort_after_saving
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.referee import publish_standing
 from lightning_resilience.watch.stack_dumps import full_stack
-from lightning_resilience.watch.torch_private import collectives_started
 from lightning_resilience.watch.trail import DEPTH, Trail, read_trail
 from lightning_resilience.watch.watchdog import Concern, Watchdog
 

@@ -8,10 +8,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_resilience._compat import torch_private
 from lightning_resilience.diagnosis.source import line_of_fresh_tensor
 from lightning_resilience.patches import Patches
 from lightning_resilience.sync.waiting import wait_for_other_ranks
-from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.board import Board
 from lightning_resilience.watch.trail import Origin, Trail
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_resilience._compat import torch_private
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import even_values, internals
 from lightning_resilience.plugins.stand_in import leaving_no_trace
 from lightning_resilience.plugins.ways_to_save import is_sharded
 from lightning_resilience.sync.buffer_transfer import from_all_ranks
-from lightning_resilience.watch import torch_private
 
 _BELOW_ANY_SIGNATURE = -(2**32)
 

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from torch.utils.data import get_worker_info
 
+from lightning_resilience._compat.torch_private import is_distributed
 from lightning_resilience.artifacts.artifact import Artifact
 from lightning_resilience.launch import supervisor
 from lightning_resilience.launch.membership import Place, assemble_team
@@ -13,7 +14,6 @@ from lightning_resilience.sync import team
 from lightning_resilience.sync.meeting import BarrierError
 from lightning_resilience.sync.rank_zero import barrier, rank_zero_first, run_on_rank_zero
 from lightning_resilience.sync.team import Team
-from lightning_resilience.watch.torch_private import is_distributed
 
 __all__ = ["Artifact", "BarrierError", "barrier", "rank_zero_first", "run_on_rank_zero"]
 

@@ -10,11 +10,11 @@ import torch
 from lightning.pytorch import Trainer
 from tqdm import tqdm
 
+from lightning_resilience._compat import torch_private
 from lightning_resilience.checkpoint import loader_states, rng
 from lightning_resilience.checkpoint.data_position import Milestones
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
-from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.phases import Phases
 
 

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 
 from lightning_resilience import plain
+from lightning_resilience._compat import torch_private
 from lightning_resilience.checkpoint import loader_states
 from lightning_resilience.checkpoint.data_position import samples_per_batch
 from lightning_resilience.checkpoint.saved_state import SavedState
@@ -22,7 +23,6 @@ from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.loader_position import LoaderPosition
 from lightning_resilience.plugins.recorder import Recorder
 from lightning_resilience.plugins.trainer_state import TrainerState
-from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.phases import Phases
 
 _FINDERS = (BatchSizeFinder, LearningRateFinder)

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
+from lightning_resilience._compat import torch_private
 from lightning_resilience.checkpoint import device_queue
 from lightning_resilience.checkpoint.bookmarks import Bookmarks
 from lightning_resilience.checkpoint.call_site import find_call_site
@@ -51,7 +52,7 @@ from lightning_resilience.sync import team as teams
 from lightning_resilience.sync.buffer_transfer import from_all_ranks
 from lightning_resilience.sync.key_order import KeyOrder
 from lightning_resilience.sync.team import Team
-from lightning_resilience.watch import nccl, torch_private
+from lightning_resilience.watch import nccl
 from lightning_resilience.watch.deadlines import Deadlines
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.trail import Trail

@@ -7,11 +7,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_resilience._compat import torch_private
 from lightning_resilience.console import say
 from lightning_resilience.diagnosis.straggler import Pace, describe_straggler
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
-from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.board import Board
 from lightning_resilience.watch.pace import Activity, PaceTimer
 

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_resilience import plain
+from lightning_resilience._compat.torch_private import has_live_workers, no_collectives
 from lightning_resilience.checkpoint import loader_states, optimizer_shards, rng
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Holding
 from lightning_resilience.checkpoint.changes import Changes, PendingGradients
@@ -26,7 +27,6 @@ from lightning_resilience.plugins.bookkeeping import Bookkeeping
 from lightning_resilience.plugins.logbook import Logbook
 from lightning_resilience.sync.buffers import BufferSyncer
 from lightning_resilience.watch.memory import tightest_memory
-from lightning_resilience.watch.torch_private import has_live_workers, no_collectives
 
 if TYPE_CHECKING:
     from lightning_resilience.checkpoint.sharded_state import ShardedState

@@ -17,7 +17,7 @@ def why_state_cannot_be_saved(trainer: Trainer, *, is_set_up: bool) -> str | Non
     """Some reasons show only once the model is wrapped and the optimizers are made."""
     strategy = trainer.strategy
     if is_sharded(trainer):
-        from lightning_resilience.watch.sharding_private import hides_parameters
+        from lightning_resilience._compat.sharding_private import hides_parameters
 
         assert strategy.model is not None
         return "FSDP has use_orig_params=False" if is_set_up and hides_parameters(strategy.model) else None

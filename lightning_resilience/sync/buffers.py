@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp, get_rank
 
+from lightning_resilience._compat.torch_private import own_buffers
 from lightning_resilience.console import say
 from lightning_resilience.plain import fingerprints, is_ordinary
 from lightning_resilience.sync import buffer_transfer as transfer
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy
-from lightning_resilience.watch.torch_private import own_buffers
 
 #: Below this per-rank batch size, "auto" pools running statistics. docs/measurements.md has the evidence.
 POOL_BELOW = 16

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_resilience._compat import torch_private
 from lightning_resilience.diagnosis.collectives import UNCOUNTED, Operation, Standing
 from lightning_resilience.patches import Patches
-from lightning_resilience.watch import torch_private
 from lightning_resilience.watch.trail import Origin, Trail
 
 # Each method of a process group, the operation's name, and which argument is the input.

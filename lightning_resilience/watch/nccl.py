@@ -7,8 +7,8 @@ from contextlib import suppress
 import psutil
 import torch.distributed as dist
 
+from lightning_resilience._compat.torch_private import abort_process_groups, is_distributed
 from lightning_resilience.console import say
-from lightning_resilience.watch.torch_private import abort_process_groups, is_distributed
 
 _VARIABLES = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")
 _TIME_TO_ABORT = 3.0

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_resilience.collector import collector_paused
+from lightning_resilience._compat.collector import collector_paused
 from lightning_resilience.diagnosis.stacks import Frame, loads_a_batch, parse_dump, waits_for_loader
 from lightning_resilience.patches import Patches
 from lightning_resilience.watch.processes import signal_main_thread

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from lightning_resilience._compat.torch_private import collectives_started
 from lightning_resilience.console import say
 from lightning_resilience.diagnosis.collectives import Standing
 from lightning_resilience.diagnosis.evidence import Alarm
@@ -20,7 +21,6 @@ from lightning_resilience.watch.heartbeat import Heartbeat, Pulse
 from lightning_resilience.watch.referee import NEWS_KEY, Referee
 from lightning_resilience.watch.stack_dumps import cpu_time_of, full_stack, stack_of_thread
 from lightning_resilience.watch.stopwatch import Stopwatch, running_time
-from lightning_resilience.watch.torch_private import collectives_started
 from lightning_resilience.watch.trail import Trail
 
 TICK = 0.1
