@@ -1,5 +1,6 @@
 """Wrappers on other libraries' objects that last for one Trainer call."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,6 +31,11 @@ class Patches:
 
     def after(self, target: object, name: str, action: Callable[[], object]) -> None:
         self.around(target, name, partial(_act_after, action))
+
+    def set_variable(self, name: str, value: str) -> None:
+        """In the environment."""
+        before, os.environ[name] = os.environ.get(name), value
+        self.on_undo(lambda: os.environ.pop(name, None) if before is None else os.environ.update({name: before}))
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 from torch.utils.data._utils import signal_handling
 
+from lightning_resilience._compat.differences import set_group_timeout
 from lightning_resilience.patches import Patches
 
 
@@ -117,7 +118,7 @@ def _timeout_of(group: Any) -> timedelta | None:
 def _set_timeout(group: Any, timeout: timedelta) -> None:
     if group in distributed_c10d._world.pg_map:  # not if it was destroyed, or this rank is no member
         with suppress(RuntimeError):  # a back end without timeouts
-            group.set_timeout(timeout)
+            set_group_timeout(group, timeout)
         distributed_c10d._world.pg_map[group][1].set_timeout(timeout)
 
 

@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_resilience._compat.differences import sync_buffers_in_forward
 from lightning_resilience.checkpoint.identity import digest, without_free_options
 from lightning_resilience.console import say
 from lightning_resilience.launch import handover, invocation
@@ -71,9 +72,10 @@ class Resilient(OfOneNamespace, ParallelStrategy):
     def setup(self, trainer: Trainer) -> None:
         self._hook_into_loops(trainer)
         super().setup(trainer)
-        is_wrapped = isinstance(self.model, DistributedDataParallel) or (
-            is_sharded(trainer) and trainer.state.fn == "fit"
-        )
+        is_wrapped = is_sharded(trainer) and trainer.state.fn == "fit"
+        if isinstance(self.model, DistributedDataParallel):
+            is_wrapped = True
+            sync_buffers_in_forward(self.model, not self._syncs_buffers_itself and self._buffer_policy != "never")
         if self._syncs_buffers_itself and is_wrapped and self.world_size > 1:
             ignored = getattr(self.model, "parameters_to_ignore", ())
             self._buffer_syncer = BufferSyncer(trainer.lightning_module, self._buffer_policy, ignored, self.root_device)

@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
-from lightning_resilience._compat import torch_private
+from lightning_resilience._compat import differences, torch_private
 from lightning_resilience.checkpoint import device_queue
 from lightning_resilience.checkpoint.bookmarks import Bookmarks
 from lightning_resilience.checkpoint.call_site import find_call_site
@@ -102,6 +102,7 @@ class Session:
         patches.on_undo(partial(setattr, teams, "in_call", None))
         head_start.forget()
         if internals.uses_process_groups(trainer):
+            differences.enable_flight_recorder(patches)
             torch_private.install_backstop(deadlines.backstop, usual, patches)
             if trainer.strategy.root_device.type == "cuda" and not torch_private.is_distributed():
                 nccl.leave_errors_to_us(speaks=board.rank == 0)

@@ -42,6 +42,8 @@ class ResilientDDP(Resilient, DDPStrategy):
             raise ValueError("uneven_batches='join' works with neither static_graph nor process_group. Use 'stop'.")
         # Its collectives are on the default group, where DDP may have been given another.
         self._syncs_buffers_itself = "process_group" not in ddp_args and (is_enabled() or self._buffer_policy != "auto")
-        super().__init__(
-            **ddp_args, forward_sync_buffers=not self._syncs_buffers_itself and self._buffer_policy != "never"
-        )
+        super().__init__(**ddp_args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._ddp_kwargs.pop("forward_sync_buffers", None)  # 0.1.0 passed it, and older versions of torch refuse it

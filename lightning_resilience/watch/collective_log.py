@@ -9,29 +9,11 @@ import torch
 import torch.distributed as dist
 
 from lightning_resilience._compat import torch_private
+from lightning_resilience._compat.differences import GROUP_METHODS
 from lightning_resilience.diagnosis.collectives import UNCOUNTED, Operation, Standing
 from lightning_resilience.patches import Patches
 from lightning_resilience.watch.trail import Origin, Trail
 
-# Each method of a process group, the operation's name, and which argument is the input.
-_METHODS = {
-    "allreduce": ("all_reduce", 0),
-    "allreduce_coalesced": ("all_reduce_coalesced", 0),
-    "broadcast": ("broadcast", 0),
-    "reduce": ("reduce", 0),
-    "barrier": ("barrier", None),
-    "allgather": ("all_gather", 1),
-    "all_gather_single": ("all_gather_single", 1),
-    "gather": ("gather", 1),
-    "scatter": ("scatter", 0),
-    "reduce_scatter": ("reduce_scatter", 0),
-    "reduce_scatter_single": ("reduce_scatter_single", 1),
-    "alltoall": ("all_to_all", 1),
-    "all_to_all_single": ("all_to_all_single", 1),
-    "send": ("send", 0),
-    "recv": ("recv", 0),
-    "recv_anysource": ("recv_anysource", 0),
-}
 _END = Operation("the end of the Trainer call", 1, "teardown")
 _RECENT = 16
 _MOST_SHAPES = 2
@@ -40,7 +22,7 @@ _DTYPE_ALIASES = {"byte": "uint8", "char": "int8"}
 
 def follow_collectives(trail: Trail, locate: Callable[[], Origin], patches: Patches) -> None:
     """Wraps the groups' methods and not torch's functions, which a script may have imported by name."""
-    for method, (name, position) in _METHODS.items():
+    for method, (name, position) in GROUP_METHODS.items():
         if original := vars(dist.ProcessGroup).get(method):
             setattr(
                 dist.ProcessGroup, method, _noting(getattr(dist.ProcessGroup, method), trail, locate, name, position)

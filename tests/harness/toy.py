@@ -193,7 +193,7 @@ def make_trainer(callbacks=(), ddp=None, callback=None, **arguments):
         # The results are compared with stock DDP's, on every rank.
         ddp = (
             ddp
-            if {"buffer_sync", "forward_sync_buffers"} & set(ddp or {})
+            if {"buffer_sync", "broadcast_buffers"} & set(ddp or {})
             else {"buffer_sync": "every_step", **(ddp or {})}
         )
         strategy = ResilientDDP(timeouts=timeouts, max_restarts=SETTINGS.get("max_restarts", 3), **(ddp or {}))

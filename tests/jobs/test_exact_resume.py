@@ -163,7 +163,7 @@ SCRIPTS = {
             def training_step(self, batch, batch_idx):
                 self.queue.data.mul_(1 + 0.01 * random.random())
                 return self.loss(batch) * self.queue[0]
-        fit(Model, ddp={"forward_sync_buffers": False})
+        fit(Model, ddp={"broadcast_buffers": False})
     """,
     "loader workers": """
         class Model(Toy):
