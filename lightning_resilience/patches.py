@@ -22,8 +22,11 @@ class Patches:
 
     def around(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of `target.name` to `wrapper`, which gets the original as its first argument."""
+        self.replace(target, name, _Wrapper(wrapper, getattr(target, name)))
+
+    def replace(self, target: object, name: str, value: object) -> None:
         own = vars(target).get(name, _ABSENT)
-        setattr(target, name, _Wrapper(wrapper, getattr(target, name)))
+        setattr(target, name, value)
         self.on_undo(partial(delattr, target, name) if own is _ABSENT else partial(setattr, target, name, own))
 
     def before(self, target: object, name: str, action: Callable[[], object]) -> None:

@@ -4,12 +4,15 @@ import copy
 import io
 import pickle
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+
+from lightning_resilience.progress import note_progress
 
 #: A tensor as (dtype, shape, contents).
 Packed = tuple[str, tuple[int, ...], bytes | bytearray]
@@ -41,61 +44,52 @@ def reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def fingerprints(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, int]:
     """A checksum of each tensor's contents. Version counters would miss writes through `.data`."""
-    sums = {}
+    return read_fingerprints(begin_fingerprints(named))
+
+
+def begin_fingerprints(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """The part that runs on the tensors' device, and waits for nothing."""
+    sums, factors = {}, {}
     for name, tensor in named:
         if is_ordinary(tensor):
             words = reinterpret(tensor, _INTEGER_OF_SIZE[tensor.element_size()])
             if words.element_size() < 4:
                 words = torch.cat([words, words.new_zeros(-len(words) % 4)]).view(torch.int32)
             # Weighted by position, or a mask that moves or a permutation would go unseen.
-            weights = torch.arange(
-                1, 2 * min(len(words), _CHECKSUM_BLOCK) + 2, 2, dtype=words.dtype, device=words.device
-            )
-            blocks = [(block * weights[: len(block)]).sum(dtype=words.dtype) for block in words.split(_CHECKSUM_BLOCK)]
+            if (kind := (length := min(len(words), _CHECKSUM_BLOCK), words.dtype, words.device)) not in factors:
+                factors[kind] = torch.arange(1, 2 * length + 2, 2, dtype=words.dtype, device=words.device)
+            blocks = [
+                (block * factors[kind][: len(block)]).sum(dtype=words.dtype) for block in words.split(_CHECKSUM_BLOCK)
+            ]
             sums[name] = torch.stack(blocks)
-    return {name: zlib.crc32(blocks.cpu().numpy().tobytes()) for name, blocks in sums.items()}
+    return sums
 
 
-class Staging:
-    """Inside it, `pack` only notes a GPU's tensors. They come to the host in one copy that nothing waits for."""
-
-    def __init__(self) -> None:
-        self._parts: list[torch.Tensor] = []
-        self._targets: list[bytearray] = []
-        self._on_host: torch.Tensor | None = None
-
-    def __enter__(self) -> "Staging":
-        self._token = _staging.set(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _staging.reset(self._token)
-        if self._parts:
-            whole = torch.cat([part.to(self._parts[0].device) for part in self._parts])
-            self._on_host = torch.empty_like(whole, device="cpu", pin_memory=whole.is_cuda)
-            self._on_host.copy_(whole, non_blocking=True)
-
-    def takes(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_cuda
-
-    def add(self, tensor: torch.Tensor) -> bytearray:
-        self._parts.append(reinterpret(tensor, torch.uint8))
-        self._targets.append(bytearray(tensor.nbytes))
-        return self._targets[-1]
-
-    def finish(self) -> None:
-        """Fill the packed tensors in, once the device has made the copy."""
-        if self._on_host is not None:
-            for target, part in zip(self._targets, self._on_host.split(list(map(len, self._targets))), strict=True):
-                target[:] = part.numpy().data
+def read_fingerprints(sums: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for device in {blocks.device for blocks in sums.values()}:  # one copy from each
+        parts = {name: blocks.view(torch.uint8) for name, blocks in sums.items() if blocks.device == device}
+        contents = io.BytesIO(torch.cat(list(parts.values())).cpu().numpy().tobytes())
+        found |= {name: zlib.crc32(contents.read(len(part))) for name, part in parts.items()}
+    return found
 
 
-_staging: ContextVar[Staging | None] = ContextVar("staging", default=None)
+_pack_later: ContextVar[Callable[[torch.Tensor], bytearray | None] | None] = ContextVar("pack_later", default=None)
+
+
+@contextmanager
+def packing_later(note: Callable[[torch.Tensor], bytearray | None]) -> Iterator[None]:
+    """Inside, `pack` offers each tensor to `note`, which may return the place where its contents will be."""
+    token = _pack_later.set(note)
+    try:
+        yield
+    finally:
+        _pack_later.reset(token)
 
 
 def pack(tensor: torch.Tensor) -> Packed:
-    if (staging := _staging.get()) and staging.takes(tensor):
-        return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), staging.add(tensor)
+    if (note := _pack_later.get()) and (later := note(tensor)) is not None:
+        return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), later
     try:
         contents = tensor.numpy()
     except (TypeError, RuntimeError):  # on a GPU, with a gradient, or of a type that NumPy lacks
@@ -170,13 +164,13 @@ def copy_to_host(state: Any, spare: dict[object, list[torch.Tensor]] | None = No
             return leaf if spare is None else _deep_copy(leaf)  # with `spare`, training goes on before it is written
         key = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()) if is_ordinary(leaf) else id(leaf)
         if key not in copies:
-            if not is_ordinary(leaf) or leaf.nbytes <= SMALL_TENSOR_BYTES:
+            note_progress()
+            if spare is None or not is_ordinary(leaf) or leaf.nbytes <= SMALL_TENSOR_BYTES:
                 copies[key] = leaf.detach().to("cpu", copy=True)
-            elif spare and (fitting := spare.get((leaf.dtype, leaf.shape))):
+            elif fitting := spare.get((leaf.dtype, leaf.shape)):
                 copies[key] = fitting.pop().copy_(leaf.detach())
             else:
-                pinned = leaf.is_cuda and spare is not None  # pinning waits for the device, which may be stuck
-                copies[key] = torch.empty_like(leaf, device="cpu", pin_memory=pinned).copy_(leaf.detach())
+                copies[key] = torch.empty_like(leaf, device="cpu", pin_memory=leaf.is_cuda).copy_(leaf.detach())
         return copies[key]
 
     return _rebuild(state, copy_leaf)

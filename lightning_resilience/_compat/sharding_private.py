@@ -61,7 +61,3 @@ def flat_shards(model: nn.Module) -> Iterator[tuple[nn.Parameter, tuple[int, ...
 
 def hides_parameters(model: nn.Module) -> bool:
     return any(not module._use_orig_params for module in FullyShardedDataParallel.fsdp_modules(model))
-
-
-def unsaved_buffers(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set

@@ -1,25 +1,34 @@
 """Every use of torch's private API."""
 
 import collections
+import ctypes
 import itertools
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensor
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, dataloader
-from torch.utils.data._utils import signal_handling
+from torch.utils.data._utils import signal_handling, worker
 
 from lightning_resilience._compat.differences import set_group_timeout
 from lightning_resilience.patches import Patches
+from lightning_resilience.progress import note_progress
+
+_ONLY_FATAL = 3
+_WORKER_LOOP = worker._worker_loop
 
 
 def collectives_started() -> int:
@@ -63,10 +72,37 @@ def reduces_next_backward(model: DistributedDataParallel) -> bool:
     return in_world and model.require_backward_grad_sync and not model._comm_hooks and not model._use_python_reducer
 
 
-def abort_process_groups() -> None:
-    """All at once, since one group's abort may wait for another's."""
-    with suppress(RuntimeError, ValueError, AssertionError):
-        distributed_c10d._abort_process_group()
+def nccl_backends() -> list[Any]:
+    """Of every process group that has one."""
+    found = []
+    for group in list(distributed_c10d._world.pg_map):
+        with suppress(RuntimeError):  # it serves no GPU
+            found.append(group._get_backend(torch.device("cuda")))
+    return [backend for backend in found if backend.name() == "nccl"]
+
+
+def silence_native_log(patches: Patches) -> None:
+    """torch's C++ threads print pages of frames about a peer that is gone. A user who chose a level keeps it."""
+    if "TORCH_CPP_LOG_LEVEL" not in os.environ and (level := native_log_level()) is not None:
+        patches.on_undo(partial(setattr, level, "value", level.value))
+        level.value = _ONLY_FATAL
+
+
+def native_log_level() -> ctypes.c_int | None:
+    """The variable that `TORCH_CPP_LOG_LEVEL` sets, which torch reads only as it is imported."""
+    with suppress(OSError, ValueError):
+        return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    return None
+
+
+def after_backward_kernels(loss: torch.Tensor, action: Callable[[], None]) -> None:
+    """Call `action` at the end of the backward pass, before DDP makes the stream wait for its all-reduces."""
+    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(action))
+
+
+def forget_earlier_errors(store: Any) -> None:
+    """NCCL's watchdog leaves this key beneath all prefixes, and a rank of a later attempt that finds it aborts."""
+    getattr(store, "_underlying_non_prefix_store", store).delete_key("exception_dump")
 
 
 def default_store() -> Any:
@@ -132,6 +168,17 @@ def report_dead_workers_once(patches: Patches) -> None:
     patches.around(signal_handling, "_error_if_any_worker_fails", check)
 
 
+def prepare_loader_workers(prepare: Callable[[], None], patches: Patches) -> None:
+    """Have each DataLoader worker that is not forked call `prepare` first, which it gets as a pickle."""
+    patches.replace(worker, "_worker_loop", partial(_prepared_worker_loop, prepare))
+
+
+def _prepared_worker_loop(prepare: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+    if worker._worker_loop is _WORKER_LOOP:  # a forked one has inherited our patch
+        prepare()
+    _WORKER_LOOP(*args, **kwargs)
+
+
 def no_collectives() -> AbstractContextManager[object]:
     """Makes any collective in this thread raise, where it would otherwise wait for ranks that never join it."""
     return _NoCollectives()  # type: ignore[no-untyped-call]
@@ -141,7 +188,39 @@ class _NoCollectives(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("it communicates with other ranks")
+        note_progress()
         return func(*args, **(kwargs or {}))
+
+
+def computing_on_host(
+    is_on_device: Callable[[torch.Tensor], bool], fetch: Callable[[torch.Tensor], torch.Tensor]
+) -> AbstractContextManager[object]:
+    """Makes this thread's operations run on fetched copies of the device's tensors, so that no kernel is launched."""
+    return _ComputingOnHost(is_on_device, fetch)
+
+
+class _ComputingOnHost(TorchDispatchMode):
+    def __init__(self, is_on_device: Callable[[torch.Tensor], bool], fetch: Callable[[torch.Tensor], torch.Tensor]):
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._is_on_device, self._fetch = is_on_device, fetch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+            # A DTensor comes back here with its local part, after trying the operation on fake tensors.
+            return func(*args, **kwargs) if FakeTensor in types else NotImplemented
+        # torch reads a storage through a tensor that it makes empty and then points at it.
+        is_placeholder = func is torch.ops.aten.empty.memory_format and list(args[0]) == [0]
+        if func.is_view or is_placeholder or func.overloadpacket is torch.ops.aten.set_:
+            return func(*args, **kwargs)
+        written = tree_leaves([args[0], kwargs.get("out")]) if func._schema.is_mutable else []
+        if any(isinstance(tensor, torch.Tensor) and self._is_on_device(tensor) for tensor in written):
+            raise RuntimeError("it writes to a device that is stuck")
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda tensor: self._fetch(tensor) if self._is_on_device(tensor) else tensor, (args, kwargs)
+        )
+        is_for_device = getattr(kwargs.get("device"), "type", None) == "cuda"
+        return func(*args, **kwargs | ({"device": torch.device("cpu")} if is_for_device else {}))
 
 
 def can_read_archive(path: Path) -> bool:
@@ -158,6 +237,10 @@ def can_read_archive(path: Path) -> bool:
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The module's live table of buffers, which also lists those that are None for now."""
     return module._buffers
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
 
 
 def write_counts(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -202,8 +285,7 @@ def skip_first_indices(loaders: Sequence[DataLoader[Any]], batches: int, patches
                 break
         return original(iterator)
 
-    dataloader._BaseDataLoaderIter._next_index = next_index  # type: ignore[method-assign]
-    patches.on_undo(lambda: setattr(dataloader._BaseDataLoaderIter, "_next_index", original))
+    patches.replace(dataloader._BaseDataLoaderIter, "_next_index", next_index)
 
 
 def around_iterators_start(context: Callable[[], AbstractContextManager[object]], patches: Patches) -> None:
@@ -214,8 +296,7 @@ def around_iterators_start(context: Callable[[], AbstractContextManager[object]]
         with context():
             original(iterator, loader)
 
-    dataloader._BaseDataLoaderIter.__init__ = start  # type: ignore[method-assign, assignment]
-    patches.on_undo(lambda: setattr(dataloader._BaseDataLoaderIter, "__init__", original))
+    patches.replace(dataloader._BaseDataLoaderIter, "__init__", start)
 
 
 def skip_index(iterator: Any) -> None:

@@ -66,7 +66,7 @@ def unpack(archive: Path, folder: Path, limit: int) -> None:
 def _is_tar(path: Path) -> bool:
     try:
         with tarfile.open(path) as archive:
-            return archive.next() is not None  # any file that begins with zeros passes for an empty tar
+            return next(iter(archive), None) is not None  # any file that begins with zeros passes for an empty tar
     except tarfile.ReadError:
         return False
 

@@ -11,23 +11,40 @@ import torch
 
 from lightning_resilience._compat.torch_private import can_read_archive
 from lightning_resilience.plain import is_ordinary
+from lightning_resilience.progress import note_progress
 
 # No checksum covers this flag, and torch reads an entry that has it as uninitialised memory.
 _FOLDER_FLAG = 0x10
+_BLOCK_BYTES = 2**23
 
 
 def are_finite(weights: Iterable[object]) -> bool:
     """`aminmax` passes a NaN on, in one read and with no copy."""
-    floats = (w for w in weights if isinstance(w, torch.Tensor) and is_ordinary(w) and w.is_floating_point())
-    ends = (end for weight in floats if weight.numel() and weight.itemsize > 1 for end in weight.aminmax())
-    return all(end.isfinite() for end in ends)
+    for weight in weights:
+        if isinstance(weight, torch.Tensor) and is_ordinary(weight) and weight.is_floating_point():
+            note_progress()
+            if weight.numel() and weight.itemsize > 1 and not all(end.isfinite() for end in weight.aminmax()):
+                return False
+    return True
+
+
+class _ShowingProgress:
+    """torch writes each tensor in one call, however large."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush = file, file.flush
+
+    def write(self, data: memoryview) -> None:
+        for start in range(0, len(data), _BLOCK_BYTES):
+            self._file.write(data[start : start + _BLOCK_BYTES])
+            note_progress()
 
 
 def write(checkpoint: dict[str, Any], file: BinaryIO) -> None:
     usual = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        torch.save(checkpoint, file)
+        torch.save(checkpoint, _ShowingProgress(file))  # type: ignore[arg-type]
     except RuntimeError as error:  # a failed write comes out as an error about file positions
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     finally:

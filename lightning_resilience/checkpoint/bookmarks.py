@@ -1,11 +1,11 @@
 """Tracks which finished step this rank could save right now."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
-from lightning_resilience.checkpoint.device_queue import DeviceQueue, Event
+from lightning_resilience.watch.device_queue import DeviceQueue, Event, wait_for_device
 
 #: `before_batch` follows a validation or an epoch's end; `finished` follows the last one.
 Moment = Literal["after_batch", "before_batch", "finished"]
@@ -35,30 +35,41 @@ class Holding(NamedTuple):
     bookmark: Bookmark
     #: The whole checkpoint, or None if the live weights are the bookmark's.
     copy: dict[str, Any] | None = None
-    #: For weights whose next update is queued on the device: fires just before it runs.
-    next_update: Event | None = None
+    #: Whether the host has queued the next update, and the device has not come to it.
+    host_is_ahead: bool = False
+    #: Whether collectives were aborted, so that whatever has changed since the bookmark may be garbage.
+    after_abort: bool = False
+    is_intact: Callable[[], bool] = lambda: True
 
     def check_intact(self) -> None:
-        """After reading the weights. No lock on the host can hold back an update that is queued."""
-        if self.next_update is not None and self.next_update.query():
+        """After reading the weights."""
+        if not self.is_intact():
             raise Overtaken
 
 
+class _Pending(NamedTuple):
+    """A bookmark that the host has come to, and the device perhaps not yet."""
+
+    ready: Event | None
+    finish: Callable[[], Bookmark]
+
+
 class Bookmarks:
-    """The lock between the training thread, which changes the weights, and a thread that saves them."""
+    """The gate between the training thread, which changes the weights, and a thread that saves them."""
 
     def __init__(self, queue: DeviceQueue | None = None) -> None:
         self._queue = queue or DeviceQueue()
-        self._next_update: Event | None = None
-        #: With CPU offload the host changes the weights at once, whatever the device has yet to do.
-        self.updates_on_host = False
         self.last: Bookmark | None = None
+        self.has_updated = self.after_abort = False
         self._changed = threading.Condition()
-        self._live = False
+        self._live = self._closed = False
+        self._pending: _Pending | None = None
+        self._next_update: Event | None = None
         self._copy: Holding | None = None
         self._begun = -1
         self._limit: int | None = None
-        self._readers = self._copy_readers = 0
+        self._readers: set[object] = set()
+        self._copy_readers = 0
 
     @property
     def live(self) -> bool:
@@ -67,22 +78,57 @@ class Bookmarks:
 
     @property
     def reached(self) -> int:
+        self.settle()
         return self.last.serial if self.last else -1
 
-    def leave(self, towards: int | None = None) -> None:
-        """The training thread is about to change the weights. Waits while they are being saved, or must stay."""
+    def wait_for(self, event: Event | None) -> None:
+        """The training thread's one way to wait for the device. An abort fires the event too, so then it stays here."""
+        if event is not None:
+            wait_for_device(event)
+            with self._changed:
+                self._changed.wait_for(lambda: not self._closed)
+
+    def leave(self, towards: int | None = None, next_update: Event | None = None) -> None:
+        """The training thread is about to change the weights. Waits while they are being saved, or must stay.
+
+        `next_update` is for a device that has yet to do earlier work. The weights stay good until it fires.
+        """
+        self.await_pending()
         with self._changed:
-            while self._readers or (self._limit is not None and self.reached >= self._limit):
+            while self._readers or self._closed or (self._limit is not None and self.reached >= self._limit):
                 self._changed.wait()
-            is_queued = self._live and towards is not None and not self.updates_on_host
-            self._next_update = self._queue.mark() if is_queued else None
-            self._live = False
-            self._begun = self._begun if towards is None else towards
+            self._next_update, self._live = next_update if self._live else None, False
+            if towards is not None:
+                self._begun, self.has_updated = towards, True
 
     def arrive(self, bookmark: Bookmark) -> None:
         with self._changed:
             self.last, self._live, self._begun = bookmark, True, bookmark.serial
             self._next_update = None
+
+    def arrive_later(self, ready: Event | None, finish: Callable[[], Bookmark]) -> None:
+        """Any thread that finds `ready` fired calls `finish`."""
+        with self._changed:
+            self._pending = _Pending(ready, finish)
+
+    def settle(self) -> bool:
+        """Whether no bookmark is pending any more."""
+        with self._changed:
+            if self._pending and not self._closed and self._queue.has_reached(self._pending.ready):
+                finish, self._pending = self._pending.finish, None
+                self.arrive(finish())
+            return self._pending is None
+
+    def await_pending(self) -> None:
+        """On the training thread."""
+        if pending := self._pending:
+            self.wait_for(pending.ready)
+            self.settle()
+
+    def steps_finished(self, on_host: int) -> int:
+        """A step that the device is stuck before is not finished."""
+        with self._changed:
+            return self.last.step if self.last and self._awaits_update(self._next_update) else on_host
 
     @property
     def copied(self) -> int:
@@ -106,33 +152,53 @@ class Bookmarks:
             self._changed.notify_all()
             return self._limit
 
+    @contextmanager
+    def closing_gate(self) -> Iterator[None]:
+        """From here on no update begins and no bookmark settles. Inside, the training thread holds no lock of ours."""
+        with self._changed:
+            self._closed = True
+            yield
+
     def release(self) -> None:
         with self._changed:
-            self._limit = None
+            self._limit, self._closed = None, False
             self._changed.notify_all()
 
     def holdings(self) -> list[Holding]:
         with self._changed:
+            self.settle()
             held = [self._copy] if self._copy else []
-            if self.last is None or self._queue.is_broken():
-                return held
-            if self._live or (self._next_update is not None and not self._next_update.query()):
-                held.append(Holding(self.last, None, self._next_update))
+            if self.last and self._queue.is_readable() and (self._live or self._awaits_update(self._next_update)):
+                held.append(Holding(self.last, host_is_ahead=not self._live, after_abort=self.after_abort))
             return held
 
     @contextmanager
     def reading(self, serial: int) -> Iterator[Holding | None]:
         """Keep the state of that bookmark unchanged, if this rank still has it."""
+        reader = object()
         with self._changed:
             holding = next((held for held in self.holdings() if held.bookmark.serial == serial), None)
-            blocks_training = holding is not None and holding.copy is None
-            reads_copy = holding is not None and not blocks_training
-            self._readers += blocks_training
+            reads_copy, queued = holding is not None and holding.copy is not None, self._next_update
             self._copy_readers += reads_copy
+            if holding and not reads_copy:
+                self._readers.add(reader)
+                # No lock on the host can hold back an update that is queued.
+                holding = holding._replace(
+                    is_intact=lambda: reader in self._readers and (queued is None or self._awaits_update(queued))
+                )
         try:
             yield holding
         finally:
             with self._changed:
-                self._readers -= blocks_training
+                self._readers.discard(reader)
                 self._copy_readers -= reads_copy
                 self._changed.notify_all()
+
+    def evict_readers(self) -> None:
+        """A save that was given up must not hold training back, and fails if it ever goes on."""
+        with self._changed:
+            self._readers.clear()
+            self._changed.notify_all()
+
+    def _awaits_update(self, next_update: Event | None) -> bool:
+        return self._queue.has_reached(next_update) is False

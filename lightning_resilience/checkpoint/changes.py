@@ -1,12 +1,19 @@
 """Finds the tensors that change outside the optimizer's update, so that a bookmark can copy just those."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_resilience._compat.torch_private import write_counts
-from lightning_resilience.plain import SMALL_TENSOR_BYTES, fingerprints, is_ordinary
+from lightning_resilience._compat.torch_private import unsaved_buffers, write_counts
+from lightning_resilience.plain import (
+    SMALL_TENSOR_BYTES,
+    begin_fingerprints,
+    fingerprints,
+    is_ordinary,
+    read_fingerprints,
+)
 
 MOST_RESTLESS_BYTES = 64 * 2**20
 
@@ -18,8 +25,14 @@ def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> set[str]:
 class Changes:
     """A probe compares contents between a bookmark and the next update. It reads every weight, so it is rare."""
 
-    def __init__(self, model: nn.Module, weights: Callable[[], Iterable[tuple[str, Tensor]]] | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Callable[[], Iterable[tuple[str, Tensor]]] | None = None,
+        wait_for_device: Callable[[], None] = lambda: None,
+    ) -> None:
         """`weights` gives this rank's shards, if the model is sharded."""
+        self._wait_for_device = wait_for_device
         self._named_weights = weights or model.named_parameters
         #: Buffers too large to copy each step on suspicion, and the ones among them that were seen to change.
         self.changing_buffers: set[str] = set()
@@ -28,7 +41,7 @@ class Changes:
         self._model = model
         self._weights: dict[str, Tensor] = {}
         self._large_buffers: dict[str, int] = {}
-        self._probe: dict[str, int] | None = None
+        self._probe: dict[str, Tensor] | None = None
         self._updates = 0
 
     def known(self) -> list[list[str]]:
@@ -43,7 +56,7 @@ class Changes:
         if self._updates & (self._updates - 1):
             return False
         self._weights = {name: weight for name, weight in self._named_weights() if is_ordinary(weight)}
-        self._probe = fingerprints(self._weights.items())
+        self._probe = begin_fingerprints(self._weights.items())
         self._look_at_buffers()
         return True
 
@@ -53,29 +66,58 @@ class Changes:
     def at_update(self) -> None:
         self._updates += 1
         if self._probe is not None:
-            self.restless_weights |= _changed(self._probe, fingerprints(self._weights.items()))
+            now = self._read(self._weights.items())
+            self.restless_weights |= _changed(read_fingerprints(self._probe), now)
             self._probe = None
 
-    def copy_restless_weights(self) -> dict[str, Tensor]:
+    def copy_restless(self, left_out: Collection[str]) -> dict[str, Tensor]:
+        """The restless weights, and the buffers that were `left_out` of the rank's own state, where they are."""
+        copies: dict[str, Tensor] = {}
         weights = {name: self._weights[name] for name in self.restless_weights if name in self._weights}
-        if sum(weight.nbytes for weight in weights.values()) > MOST_RESTLESS_BYTES:
-            return {}
-        return {name: weight.detach().clone() for name, weight in weights.items()}
+        for tensors in (weights, self._saved_buffers(left_out)):
+            if sum(tensor.nbytes for tensor in tensors.values()) <= MOST_RESTLESS_BYTES:
+                copies |= {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        return copies
 
     def write_counts(self) -> list[int]:
         return write_counts(list(self._weights.values()))
 
-    def unrecorded(self, counts_at_bookmark: list[int], copied: Iterable[str]) -> list[str]:
-        """The tensors that may have changed since the bookmark, which has no copy of them."""
-        counts = zip(self._weights, counts_at_bookmark, self.write_counts(), strict=False)
-        weights = {name for name, before, now in counts if before != now} | self.restless_weights
-        if probe := self._probe:
-            weights |= _changed(probe, fingerprints(self._weights.items()))
+    def unrecorded(self, counts_at_bookmark: list[int] | None, copied: Iterable[str]) -> list[str]:
+        """The tensors that may have changed since the bookmark, which has no copy of them.
+
+        Without counts, the host has gone on from the bookmark, and its counters and its probe say nothing.
+        """
+        weights = set(self.restless_weights)
+        if counts_at_bookmark is not None:
+            counts = zip(self._weights, counts_at_bookmark, self.write_counts(), strict=False)
+            weights |= {name for name, before, now in counts if before != now}
+            if probe := self._probe:
+                weights |= _changed(read_fingerprints(probe), fingerprints(self._weights.items()))
         buffers = _changed(self._large_buffers, fingerprints(self._constant_buffers()))
         return sorted((weights - set(copied)) | buffers)
 
+    def saved_among(self, names: Collection[str]) -> set[str]:
+        """Those that a checkpoint holds: not a cache in a buffer that is not persistent, say."""
+        return (self._weights.keys() & names) | self._saved_buffers(names).keys()
+
+    def _saved_buffers(self, names: Collection[str]) -> dict[str, Tensor]:
+        found = {}
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            with suppress(AttributeError):  # a metric, or a callback's
+                module = self._model.get_submodule(owner)
+                if attribute not in unsaved_buffers(module):
+                    found[name] = module.get_buffer(attribute)
+        return found
+
+    def _read(self, named: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
+        """On the training thread. If it blocked in a copy from a stuck device, it could hold up a save's copies."""
+        if sums := begin_fingerprints(named):
+            self._wait_for_device()
+        return read_fingerprints(sums)
+
     def _look_at_buffers(self) -> None:
-        now = fingerprints(self._constant_buffers())
+        now = self._read(self._constant_buffers())
         self.changing_buffers |= _changed(self._large_buffers, now)
         self._large_buffers = now
 

@@ -13,9 +13,11 @@ from lightning_resilience.checkpoint.names import Checkpoint, checkpoints_among,
 from lightning_resilience.checkpoint.storage import Storage, retried
 from lightning_resilience.console import say
 from lightning_resilience.files import PARTIAL_SUFFIX, write_whole
+from lightning_resilience.progress import note_progress
 from lightning_resilience.redaction import redact
 
 _DAMAGED_SUFFIX = ".damaged"
+_SLOWEST_FLUSH = 10e6  # bytes a second; a flush shows no progress
 
 
 class CheckpointFiles:
@@ -123,6 +125,7 @@ class CheckpointFiles:
             with suppress(FileNotFoundError):  # another save has overtaken this one
                 descriptor = os.open(path, os.O_RDONLY)
                 try:
+                    note_progress(os.fstat(descriptor).st_size / _SLOWEST_FLUSH)
                     os.fsync(descriptor)
                 finally:
                     os.close(descriptor)

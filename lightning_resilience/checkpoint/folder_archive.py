@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from lightning_resilience.progress import note_progress
+
 CHECKSUMS = "checksums.json"
 _BLOCK_BYTES = 2**22
 
@@ -15,6 +17,7 @@ def measure(source: BinaryIO, on_block: Callable[[bytes], object] = len, limit: 
     size = checksum = 0
     while block := source.read(min(_BLOCK_BYTES, limit - size)):
         on_block(block)
+        note_progress()
         size, checksum = size + len(block), zlib.crc32(block, checksum)
     return [size, checksum]
 

@@ -14,6 +14,8 @@ class Offer(NamedTuple):
     holdings: Sequence[Sequence[int]]
     #: With sharded state: each shard that its host has, and a bookmark at which it does.
     shards: Sequence[Sequence[int]] | None = None
+    #: Reading beside a busy device may never end, so such a rank tries last.
+    device_is_busy: bool = False
 
 
 class Saver(Protocol):
@@ -24,6 +26,9 @@ class Saver(Protocol):
 
     #: How many different shards a checkpoint needs.
     parts: int
+
+    def prepare(self) -> None:
+        """Copy this rank's shards to where they outlive it, if it has any. That may never end."""
 
     def offer(self) -> Offer: ...
 
@@ -47,7 +52,7 @@ def choose(offers: Mapping[int, Offer], oldest_left: int | None, parts: int = 1)
     holders: dict[tuple[int, int], list[int]] = {}
     kept = {(rank, serial) for offer in offers.values() for rank, serial in offer.shards or ()}
     shard_counts = Counter(serial for _, serial in kept)
-    for rank, offer in sorted(offers.items()):
+    for rank, offer in sorted(offers.items(), key=lambda item: (item[1].device_is_busy, item[0])):
         for serial, step in offer.holdings:
             if offer.shards is None or shard_counts[serial] == parts:
                 holders.setdefault((serial, step), []).append(rank)

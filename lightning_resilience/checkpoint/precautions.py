@@ -5,12 +5,13 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Protocol
 
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Overtaken, serial_of
 from lightning_resilience.checkpoint.plan import Saver
+from lightning_resilience.checkpoint.rescue import start_sending
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.checkpoint.schedule import Schedule
 from lightning_resilience.console import say
@@ -48,7 +49,7 @@ class Precautions:
         self._board, self._bookmarks, self._saver, self._folder = watchdog.board, bookmarks, saver, folder
         self._keeper, self._schedule, self._every_n_steps = keeper, schedule, every_n_steps
         self._heard = watchdog.heard
-        self._last: Bookmark | None = None
+        self._step: int | None = None
         self._served = self._saved = self._announced = -1
         self._clock = self._looked = time.monotonic()
         self._step_seconds, self._lead_seconds = 0.0, 3 * TICK
@@ -66,18 +67,20 @@ class Precautions:
         if self._board.rank == 0 and self._folder.checkpoints.newest():
             self._in_background(self._folder.secure)  # the last attempt left that to this one, to restart sooner
 
-    def after_step(self, bookmark: Bookmark, batches_done: int) -> None:
-        now, earlier = time.monotonic(), self._last
-        self._step_seconds, self._clock, self._last = now - self._clock, now, bookmark
+    def after_step(self, step: int, batches_done: int) -> None:
+        now, earlier = time.monotonic(), self._step
+        self._step_seconds, self._clock, self._step = now - self._clock, now, step
         self._look_at_memory(now)
-        every = self._every_n_steps
-        by_count = every and bookmark.step % every == 0 and (earlier is None or earlier.step != bookmark.step)
+        by_count = self._every_n_steps and step % self._every_n_steps == 0 and step != earlier
         if self._board.rank == 0 and self._announced <= self._served and not by_count:
             self._writes_next = self._wants_to_save(now)
             if self._writes_next or self._schedule.wants_snapshot(now):
                 self._announce(batches_done)
         target = self._announced if self._board.rank == 0 else int(self._message("save-at") or -1)
-        if by_count or self._served < target <= bookmark.serial:
+        if not (by_count or self._served < target <= serial_of(batches_done, "after_batch")):
+            return
+        self._bookmarks.await_pending()
+        if self._bookmarks.live and (bookmark := self._bookmarks.last):
             self._served = bookmark.serial
             self._keeper.keep_own_state(bookmark)
             self._schedule.note_snapshot(now, time.monotonic() - now)
@@ -86,8 +89,9 @@ class Precautions:
 
     def before_risk(self) -> None:
         """Before an evaluation or work on rank 0, which the other ranks may not know of."""
+        self._bookmarks.await_pending()
         held = max(self._bookmarks.holdings(), key=lambda holding: holding.bookmark.serial, default=None)
-        if held is None or held.bookmark.serial <= self._saved:
+        if held is None or held.host_is_ahead or held.bookmark.serial <= self._saved:
             return
         if held.copy is None:
             self._keeper.keep_own_state(held.bookmark)
@@ -112,7 +116,7 @@ class Precautions:
             return
         self._looked, memory = now, tightest_memory()
         if tenancy := self._folder.tenancy:
-            tenancy.step = self._last.step if self._last else 0
+            tenancy.step = self._step or 0
         level = sum(memory.share >= share for share in _MEMORY_LEVELS)
         if level > self._memory_level:
             say(f"saving, as rank {board.rank}'s host has used {memory.share:.0%} of {memory.limit / 2**30:.1f} GiB.")
@@ -179,11 +183,7 @@ class Precautions:
         self._schedule.duration = time.monotonic() - began
 
     def _send_states(self, serial: bytes) -> None:
-        def send() -> None:
-            with suppress(OSError):  # the call may end, and its scratch folder go, meanwhile
-                self._saver.send(int(serial), wait=True)
-
-        threading.Thread(target=send, name="resilience-states", daemon=True).start()
+        start_sending(self._board, self._saver, int(serial), wait=True)
 
     def _in_background(self, work: Callable[[], object]) -> None:
         self._thread = threading.Thread(target=work, name="resilience-save", daemon=True)

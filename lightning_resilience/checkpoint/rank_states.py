@@ -8,8 +8,8 @@ from lightning_resilience.console import name_ranks
 from lightning_resilience.watch.board import Board, polls
 from lightning_resilience.watch.parcels import receive_parcel, send_parcel
 
-# The parts of the local state that a provisional record must get right.
-_COMPARED_PARTS = ("random numbers", "buffers", "metrics", "logged values")
+#: The parts of the local state that a provisional record must get right.
+COMPARED_PARTS = ("random numbers", "buffers", "metrics", "logged values")
 _TIME_FOR_STATES = 5.0
 _TIME_FOR_SHARDS = 120.0
 
@@ -49,9 +49,9 @@ class RankStates:
         """What the end of the step changed on this rank, it would have changed on the one that died there."""
         early = self._slots.read(self._board.rank, own.serial, ("provisional",))
         if early is None:
-            return list(_COMPARED_PARTS)
+            return list(COMPARED_PARTS)
         before, after = plain.loads(early.state), plain.loads(own.state)
-        return [part for part in _COMPARED_PARTS if before[part] != after[part]]
+        return [part for part in COMPARED_PARTS if before[part] != after[part]]
 
     @property
     def _patience(self) -> float:

@@ -1,7 +1,7 @@
 """Saves a model that every rank has whole: one rank's weights and every rank's own state, as one file."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 
 from lightning_resilience.checkpoint import archive, optimizer_shards
@@ -13,6 +13,7 @@ from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.checkpoint.saved_state import SavedState
 from lightning_resilience.checkpoint.slots import Slot, Slots
 from lightning_resilience.watch.board import Board
+from lightning_resilience.watch.device_queue import DeviceQueue
 
 #: Builds the Lightning checkpoint of a holding, and lists what in it may be inexact.
 Assemble = Callable[[Holding], AbstractContextManager[tuple[dict[str, Any], list[str]]]]
@@ -27,25 +28,31 @@ class ReplicaSaver:
         bookmarks: Bookmarks,
         slots: Slots,
         files: CheckpointFiles,
+        queue: DeviceQueue,
         assemble: Assemble,
         capture_shard: Callable[[Bookmark], bytes],
     ) -> None:
         self._board, self._bookmarks, self._slots, self._files = board, bookmarks, slots, files
-        self._assemble, self._capture_shard = assemble, capture_shard
+        self._queue, self._assemble, self._capture_shard = queue, assemble, capture_shard
         self._states = RankStates(board, slots)
         self.parts = board.world_size
+
+    def prepare(self) -> None:
+        bookmarks = self._bookmarks
+        if self._slots.sharded:
+            with bookmarks.reading(bookmarks.reached) as holding:
+                if holding and holding.copy is None:
+                    with self._queue.aside():
+                        shard = self._capture_shard(bookmark := holding.bookmark)
+                    holding.check_intact()
+                    self._slots.write("rescue", bookmark.serial, bookmark.local, shard)
 
     def offer(self) -> Offer:
         bookmarks, slots, shards = self._bookmarks, self._slots, None
         if slots.sharded:
-            with bookmarks.reading(bookmarks.reached) as holding, suppress(OSError, Overtaken):
-                if holding and holding.copy is None:
-                    shard = self._capture_shard(bookmark := holding.bookmark)
-                    holding.check_intact()
-                    slots.write("rescue", bookmark.serial, bookmark.local, shard)
             shards = [(rank, kept) for rank in self._board.node.processes for kept in slots.serials_with_shard(rank)]
         holdings = [(held.bookmark.serial, held.bookmark.step) for held in bookmarks.holdings()]
-        return Offer(bookmarks.reached, holdings, shards)
+        return Offer(bookmarks.reached, holdings, shards, self._queue.is_busy())
 
     def send(self, serial: int, *, wait: bool) -> None:
         self._states.send(serial, wait=wait)

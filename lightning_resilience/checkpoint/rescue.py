@@ -1,15 +1,15 @@
 """Saves a checkpoint while the job is stuck or broken, with no collective."""
 
 import json
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from lightning_resilience.checkpoint.bookmarks import Overtaken
+from lightning_resilience.checkpoint.bookmarks import Bookmarks, Overtaken
 from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
 from lightning_resilience.checkpoint.plan import Offer, Plan, Saver, choose
-from lightning_resilience.watch.board import Board, polls
+from lightning_resilience.watch import stalls
+from lightning_resilience.watch.board import Board
 
 
 class Outcome(NamedTuple):
@@ -35,8 +35,8 @@ class Outcome(NamedTuple):
 
 
 class Rescue:
-    def __init__(self, board: Board, files: CheckpointFiles, time_limit: float) -> None:
-        self._board, self._files, self._time_limit = board, files, time_limit
+    def __init__(self, board: Board, bookmarks: Bookmarks, files: CheckpointFiles, time_limit: float) -> None:
+        self._board, self._bookmarks, self._files, self._time_limit = board, bookmarks, files, time_limit
         #: How long a rank may take to make its offer, for which it may have to copy its shards.
         self.time_to_offer = 2.0
         #: None until training begins.
@@ -53,9 +53,7 @@ class Rescue:
     ) -> Outcome:
         """Every rank in `ranks` calls this within `patience` seconds, and all get the same outcome."""
         board = self._board
-        board.put(
-            f"offer-{occasion}.{board.rank}", json.dumps(self.saver.offer() if self.saver else Offer(-1, [])).encode()
-        )
+        board.put(f"offer-{occasion}.{board.rank}", json.dumps(self._offer()).encode())
         decided = json.loads(
             board.agree(f"plan-{occasion}", lambda: self._plan(occasion, ranks, patience, oldest_left), patience + 3)
         )
@@ -63,10 +61,10 @@ class Rescue:
         if decided:
             plan = Plan(*decided)
             lone_host = all(saver in board.node.processes for saver in plan.savers)
-            if board.store and not lone_host and board.claim_on_node(f"sender-{occasion}"):
-                threading.Thread(target=self._send, args=(plan.serial,), name="resilience-save", daemon=True).start()
+            if self.saver and board.store and not lone_host and board.claim_on_node(f"sender-{occasion}"):
+                start_sending(board, self.saver, plan.serial, wait=False)
             for saver in plan.savers:
-                outcome = self._await_saver(occasion, plan, saver, exact_only) or outcome
+                outcome = self._await_saver(occasion, plan, saver, exact_only)
                 if outcome.saver is not None or outcome.problem == self._too_slow:
                     break
         return outcome if outcome.saver is not None else outcome._replace(step=self._files.newest_step())
@@ -75,13 +73,21 @@ class Rescue:
     def _too_slow(self) -> str:
         return f"it took longer than the checkpoint timeout of {self._time_limit:g} s"
 
+    def _offer(self) -> Offer:
+        if (saver := self.saver) is None:
+            return Offer(-1, [])
+
+        def prepare() -> None:
+            with suppress(Exception):  # then an older snapshot must do
+                saver.prepare()
+
+        thread = stalls.start_reporting(self._board, key := f"saving.{self._board.rank}", prepare)
+        if all(thread.is_alive() for _ in stalls.polls_while_moving(self._board, [key], self._time_limit)):
+            self._bookmarks.evict_readers()
+        return saver.offer()
+
     def _plan(self, occasion: str, ranks: Sequence[int], patience: float, oldest_left: int | None) -> bytes:
-        found: dict[int, bytes] = {}
-        for _ in polls(patience):
-            expected = [rank for rank in ranks if rank not in found and self._board.can_hear(rank)]
-            found |= self._board.collect(f"offer-{occasion}", [r for r in {*ranks, self._board.rank} if r not in found])
-            if all(rank in found for rank in expected):
-                break
+        found = self._board.await_all(f"offer-{occasion}", list({*ranks, self._board.rank}), patience)
         plan = choose(
             {rank: Offer(*json.loads(data)) for rank, data in found.items()},
             oldest_left,
@@ -90,7 +96,7 @@ class Rescue:
         newest = self._files.newest()
         return json.dumps(None if plan and newest and newest.serial >= plan.serial else plan).encode()
 
-    def _await_saver(self, occasion: str, plan: Plan, saver: int, exact_only: bool) -> Outcome | None:
+    def _await_saver(self, occasion: str, plan: Plan, saver: int, exact_only: bool) -> Outcome:
         board, key = self._board, f"outcome-{occasion}.{saver}"
 
         def write() -> None:
@@ -98,17 +104,24 @@ class Rescue:
                 outcome = self._write(plan, exact_only)
             except Exception as error:
                 outcome = Outcome(problem=f"{type(error).__name__} on rank {saver}: {error}".partition("\n")[0])
-            board.put(key, json.dumps(outcome).encode())
+            with suppress(OSError):  # it may end long after it was given up
+                board.put_once(key, json.dumps(outcome).encode())
 
-        if saver == board.rank:  # on a thread, since a write to a dead file server never returns
-            threading.Thread(target=write, name="resilience-save", daemon=True).start()
-        for _ in polls(self._time_limit):
+        if saver == board.rank:  # on a thread, since a stuck device or a dead file server never answers
+            stalls.start_reporting(board, f"saving.{saver}", write)
+        answer, waited = None, 0.0
+        for waited in stalls.polls_while_moving(board, [f"saving.{saver}"], self._time_limit):  # noqa: B007
             saver_is_there = board.can_hear(saver)
             if answer := board.get(key):
-                return Outcome(*json.loads(answer))
+                break
             if not saver_is_there:
-                return None
-        return Outcome(problem=self._too_slow)
+                return Outcome(problem=f"rank {saver} was lost while it saved")
+        stalled = f"rank {saver} made no progress with it for {stalls.STALL_SECONDS:g} s"
+        given_up = Outcome(problem=self._too_slow if waited > self._time_limit - 1 else stalled)
+        outcome = Outcome(*json.loads(answer or board.put_once(key, json.dumps(given_up).encode())))
+        if saver == board.rank and outcome.problem:
+            self._bookmarks.evict_readers()
+        return outcome
 
     def _write(self, plan: Plan, exact_only: bool) -> Outcome:
         assert self.saver is not None
@@ -118,7 +131,12 @@ class Rescue:
             return Outcome(overtaken=True)
         return Outcome(self._board.rank, step=plan.step) if written else Outcome()
 
-    def _send(self, serial: int) -> None:
-        with suppress(OSError):
-            if self.saver:
-                self.saver.send(serial, wait=False)
+
+def start_sending(board: Board, saver: Saver, serial: int, *, wait: bool) -> None:
+    """Pass this host's part of a checkpoint on to the rank that writes it."""
+
+    def send() -> None:
+        with suppress(OSError):  # the call may end, and its scratch folder go, meanwhile
+            saver.send(serial, wait=wait)
+
+    stalls.start_reporting(board, f"sending.{min(board.node.processes)}", send)

@@ -16,6 +16,7 @@ from lightning_resilience.checkpoint.archive import are_finite
 from lightning_resilience.checkpoint.pieces import Layout, copy_overlap
 from lightning_resilience.checkpoint.sharded_state import Entry, Path
 from lightning_resilience.plain import fingerprints
+from lightning_resilience.progress import note_progress
 
 METADATA = ".metadata"
 
@@ -46,6 +47,7 @@ def write_entries(entries: Iterable[Entry], file: BinaryIO) -> tuple[list[tuple[
     for path, value, layout, is_buffer in entries:
         is_tensor = isinstance(value, torch.Tensor)
         for offsets, box in layout.boxes(value) if isinstance(value, torch.Tensor) else [((), value)]:
+            note_progress()
             position = file.tell()
             saved: Any = box.to("cpu", copy=True) if isinstance(box, torch.Tensor) else box  # a view saves all under it
             torch.save(saved, file)

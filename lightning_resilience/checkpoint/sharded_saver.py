@@ -4,7 +4,7 @@ import io
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,7 +14,6 @@ from lightning_resilience import plain
 from lightning_resilience.checkpoint import folder_archive, shard_format
 from lightning_resilience.checkpoint.bookmarks import Bookmarks, Holding
 from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
-from lightning_resilience.checkpoint.device_queue import DeviceQueue
 from lightning_resilience.checkpoint.names import Checkpoint
 from lightning_resilience.checkpoint.plan import Offer
 from lightning_resilience.checkpoint.rank_states import RankStates
@@ -24,7 +23,9 @@ from lightning_resilience.checkpoint.slots import Slot, Slots
 from lightning_resilience.checkpoint.snapshots import Snapshot, Snapshots
 from lightning_resilience.files import PARTIAL_SUFFIX, write_whole
 from lightning_resilience.watch.board import Board, polls
+from lightning_resilience.watch.device_queue import DeviceQueue
 from lightning_resilience.watch.parcels import receive_parcel, send_parcel
+from lightning_resilience.watch.stalls import polls_while_moving
 
 META = "meta.pt"
 #: For each rank, the rank whose files hold its part.
@@ -50,8 +51,8 @@ class ShardedSaver:
         bookmarks: Bookmarks,
         slots: Slots,
         files: CheckpointFiles,
-        describe: Describe,
         queue: DeviceQueue,
+        describe: Describe,
         roles: Sequence[int],
         alias: str | None,
         time_limit: float,
@@ -73,14 +74,16 @@ class ShardedSaver:
             torch.save(rest, meta := io.BytesIO())
             return {"items": items, "finite": finite, "meta": meta.getvalue(), "local": bookmark.local}
 
-        with self._queue.aside():
-            self._snapshots.take(bookmark.serial, bookmark.step, write, for_rescue=for_rescue)
+        self._snapshots.take(bookmark.serial, bookmark.step, write, for_rescue=for_rescue)
+
+    def prepare(self) -> None:
+        with self._bookmarks.reading(self._bookmarks.reached) as holding:
+            if holding and holding.bookmark.serial not in dict(self._snapshots.kept_by(self._board.rank)):
+                with self._queue.aside():
+                    self.keep(holding, for_rescue=True)
 
     def offer(self) -> Offer:
         board, bookmarks, snapshots = self._board, self._bookmarks, self._snapshots
-        with bookmarks.reading(bookmarks.reached) as holding, suppress(Exception):  # then an older snapshot must do
-            if holding and holding.bookmark.serial not in dict(snapshots.kept_by(board.rank)):
-                self.keep(holding, for_rescue=True)
         kept = {rank: snapshots.kept_by(rank) for rank in board.node.processes}
         shards = [(self._roles[rank], serial) for rank, found in kept.items() for serial, _ in found]
         return Offer(bookmarks.reached, kept[board.rank], shards)
@@ -157,7 +160,7 @@ class ShardedSaver:
     def _await_other_hosts(self, serial: int, parts: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
         board = self._board
         unheard = [leader for leader in board.leaders if leader not in board.node.processes]
-        for _ in polls(self._time_limit):
+        for _ in polls_while_moving(board, [f"sending.{leader}" for leader in unheard], self._time_limit):
             by_role = {self._roles[rank]: rank for rank in sorted(parts, reverse=True)}
             if len(by_role) == self.parts:
                 return {rank: parts[rank] for rank in by_role.values()}

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_resilience._compat import sharding_private
 from lightning_resilience._compat.sharding_private import local_part, plain_name
-from lightning_resilience._compat.torch_private import own_buffers
+from lightning_resilience._compat.torch_private import own_buffers, unsaved_buffers
 from lightning_resilience.checkpoint.pieces import Layout, Weight
 from lightning_resilience.plain import is_ordinary
 
@@ -126,7 +126,7 @@ class ShardedState:
     def _buffers(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self._wrapped.named_modules():
             for name, buffer in own_buffers(module).items():
-                is_saved = name not in sharding_private.unsaved_buffers(module)
+                is_saved = name not in unsaved_buffers(module)
                 if is_saved and buffer is not None and is_ordinary(local_part(buffer)):
                     yield plain_name(f"{prefix}.{name}"), buffer
 

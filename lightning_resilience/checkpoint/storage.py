@@ -15,10 +15,12 @@ import fsspec
 import tenacity
 
 from lightning_resilience.files import PARTIAL_SUFFIX, write_whole
+from lightning_resilience.progress import note_progress, progress_listener
 from lightning_resilience.redaction import redact
 
 T = TypeVar("T")
 _TRIES = 5
+_TIME_FOR_A_REQUEST = 60.0  # an upload's may carry 50 MB
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 _REMEDY = "Give a writable folder or URL as ResilienceCallback(dirpath=...) or Trainer(default_root_dir=...)."
 
@@ -56,6 +58,7 @@ class Storage:
         system, root = self._opened
 
         def attempt() -> T:
+            note_progress(_TIME_FOR_A_REQUEST)
             try:
                 return action(system, posixpath.join(root, name).rstrip("/"))
             except OSError:
@@ -86,7 +89,9 @@ class Storage:
         )
 
     def upload(self, source: Path, name: str) -> None:
-        self._publish(name, lambda system, path: system.put_file(str(source), path), in_place=False)
+        note = progress_listener()  # a client may report from a thread of its own
+        progress = fsspec.Callback(hooks={"note": lambda *_, **__: note(_TIME_FOR_A_REQUEST)})
+        self._publish(name, lambda system, path: system.put_file(str(source), path, callback=progress), in_place=False)
 
     def _publish(self, name: str, write: Callable[[Any, str], None], in_place: bool) -> None:
         def action(system: Any, path: str) -> None:

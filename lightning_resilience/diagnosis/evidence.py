@@ -4,7 +4,7 @@ import json
 import re
 import traceback
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal, NamedTuple
 
 from lightning_resilience.diagnosis.collectives import Call, Standing
@@ -70,6 +70,9 @@ class Evidence:
     calls: tuple[Call, ...] = ()
     standing: Standing | None = None
     logged_keys: Sequence[str] = ()
+    device_is_busy: bool = False
+    #: How many of each group's collectives its GPU has come to. The host's count runs ahead of that.
+    arrivals: dict[str, int] = field(default_factory=dict)
 
     @property
     def raised(self) -> bool:

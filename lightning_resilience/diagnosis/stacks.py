@@ -23,6 +23,7 @@ _OUR_WAITS = {name: name for name in ("barrier", "run_on_rank_zero", "rank_zero_
 _WRAPPERS = ("watch/collective_log.py", "watch/pace.py", "plugins/stragglers.py", "_dynamo/eval_frame.py")
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+DEVICE_QUEUE = "the device's queue"
 
 
 class Frame(NamedTuple):
@@ -94,7 +95,7 @@ def collective_in(frames: Sequence[Frame]) -> str | None:
     if not frames:
         return None
     if any(frame.function == "wait_for_device" for frame in frames[-4:]):
-        return "the device's queue"
+        return DEVICE_QUEUE
     for depth, frame in enumerate(frames[::-1]):
         if frame.function == "wait_for_other_ranks" and frame.file.endswith("sync/waiting.py"):
             callers = [caller.function for caller in frames[: -depth - 1] if "/lightning_resilience/" in caller.file]

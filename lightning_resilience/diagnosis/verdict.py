@@ -135,7 +135,7 @@ def _hang(alarm: Alarm, evidence: Sequence[Evidence], now: float) -> Incident:
     why = {
         "stopped": ", and its process is stopped (SIGSTOP)",
         "silent": ", and none of its threads runs (native code may hold the GIL)",
-    }.get(first.condition, "")
+    }.get(first.condition, ", and a kernel on its device does not end" * first.device_is_busy)
     how_long = f"for {first.limit:g} s" if first.limit else "since the ranks met"
     incident = _blame("hang", culprits, "hung", f": no progress {how_long}{why}{waiting}", now)
     return replace(incident, default_timeout=first.default_timeout or None)
@@ -151,9 +151,26 @@ def _late_ranks(alarm: Alarm, evidence: Sequence[Evidence]) -> list[Evidence]:
         overdue = [rank for rank in busy_and_behind if rank.elapsed > max(rank.limit - _SAME_DEADLINE, rank.limit / 2)]
         named = [rank for rank in present if rank.rank == alarm.rank]
         return named + [rank for rank in overdue if rank.rank != alarm.rank and named]
+    if holding_up := present if len(evidence) == 1 else _behind_on_device(present):
+        return holding_up
     # On a GPU a rank waits wherever it next reads a tensor, so the counts outweigh the stacks.
     someone_is_ahead = len(behind) < len(present)
     return busy_and_behind or busy or (behind if someone_is_ahead else [])
+
+
+def _behind_on_device(ranks: Sequence[Evidence]) -> list[Evidence]:
+    """The ranks whose GPU has not come to a collective that another's waits in, and waits in none itself."""
+    counts = defaultdict(list)
+    for rank in ranks:
+        for group, count in rank.arrivals.items():
+            counts[group].append(count)
+    least, most = ({group: pick(found) for group, found in counts.items()} for pick in (min, max))
+    return [
+        rank
+        for rank in ranks
+        if any(count < most[group] for group, count in rank.arrivals.items())
+        and all(count == least[group] for group, count in rank.arrivals.items())
+    ]
 
 
 def _waiting(evidence: Sequence[Evidence], culprits: Sequence[Evidence]) -> str:

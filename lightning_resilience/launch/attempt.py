@@ -15,6 +15,7 @@ from lightning_resilience.launch.ending import SHORT_GRACE, Ending
 from lightning_resilience.launch.other_nodes import OtherNodes, StandIn
 from lightning_resilience.launch.response import record
 from lightning_resilience.launch.supervisor import AgentLink
+from lightning_resilience.watch.inquiry import Finding
 from lightning_resilience.watch.node import Node
 from lightning_resilience.watch.processes import ProcessId
 from lightning_resilience.watch.stopwatch import Stopwatch, running_time
@@ -116,12 +117,23 @@ class Attempt:
             for rank in evidence
         ]
 
+    def _abandoned_finding(self) -> Finding | None:
+        """The ranks' own verdict, if they gave one and then gave up. Their exit is no failure of its own."""
+        if self._node is None or (data := self._node.read("finding")) is None:
+            return None
+        finding = Finding.decode(data)
+        return finding if all(self.exits.get(rank, 1) == 1 for rank in finding.responsive) else None
+
     def _judge(self, call: int, alarm: Alarm, evidence: list[Evidence]) -> Ending:
-        incident = judge(alarm, evidence, world_size=self.link.world_size, now=time.time())
         folder = self.link.run_folder()
         outcome = Outcome(step=folder.checkpoints.newest_step() if folder else None)
-        saved = outcome.describe(max(rank.step for rank in evidence))
+        if finding := self._abandoned_finding():
+            incident = finding.incident
+            saved = outcome._replace(problem="the recovery stood still").describe(finding.step)
+        else:
+            incident = judge(alarm, evidence, world_size=self.link.world_size, now=time.time())
+            saved = outcome.describe(max(rank.step for rank in evidence))
+            if folder:
+                record(folder, replace(incident, saved=saved))
         say(*incident.headline(), saved)
-        if folder:
-            record(folder, replace(incident, saved=saved))
         return Ending(incident, call, str(folder.path) if folder else "", outcome.step, saved, grace=0.0)

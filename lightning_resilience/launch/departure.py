@@ -1,5 +1,6 @@
 """Ends this rank's process after an incident, within a bound and with the verdict last on the console."""
 
+import faulthandler
 import os
 import sys
 import threading
@@ -10,9 +11,10 @@ from typing import NoReturn
 from lightning_resilience.launch.ending import SHORT_GRACE, Ending
 from lightning_resilience.launch.supervisor import Supervisor
 from lightning_resilience.watch.board import Board, polls
-from lightning_resilience.watch.nccl import abort_after_saving
 from lightning_resilience.watch.processes import trip_exit_switch
 from lightning_resilience.watch.store import StoreLink
+
+_TIME_TO_LEAVE = 60.0  # Slurm may take 40 s to requeue the job
 
 
 def exit_now(status: int) -> NoReturn:
@@ -81,8 +83,8 @@ class Departure:
 
     def leave(self) -> NoReturn:
         try:
+            faulthandler.dump_traceback_later(_TIME_TO_LEAVE, exit=True, file=2)  # even if the GIL is held
             self.declare()
-            abort_after_saving()
             self.see_others_out()
         finally:
             exit_now(self.ending.incident.exit_status)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -27,14 +28,15 @@ from lightning_resilience.sync.meeting import gave_up
 from lightning_resilience.sync.team import Team
 from lightning_resilience.watch.board import Board, polls
 from lightning_resilience.watch.deadlines import Deadline
+from lightning_resilience.watch.loader_workers import watch_loader_workers
 from lightning_resilience.watch.node import Node
 from lightning_resilience.watch.processes import ProcessId, arm_exit_switch
 from lightning_resilience.watch.roll_call import RanksMissing, Roll, answer_roll, call_roll, solo_roll
-from lightning_resilience.watch.stack_dumps import enable_dumps
+from lightning_resilience.watch.stack_dumps import Pause, enable_dumps
 from lightning_resilience.watch.store import StoreLink, connect, host_store
 
 _PARENT_VARIABLE = "LIGHTNING_RESILIENCE_RANK_ZERO"
-_TIME_TO_COUNT = 3.0
+_TIME_TO_COUNT = timedelta(seconds=3)
 _BAD_INPUT = {"OSError": OSError, "ValueError": ValueError}
 
 # What lasts from one Trainer call of this process to the next.
@@ -84,6 +86,7 @@ class Membership:
     loggers: list[Any]
     #: Whether an earlier attempt of this job has made this call.
     restarted: bool
+    pause: Pause
 
     def retire_folder(self, *, fitting: bool) -> None:
         """On each rank after a healthy call: the same command is to start anew, and the checkpoints can go."""
@@ -108,19 +111,10 @@ def _remove_once_all_end_well(folder: RunFolder, address: tuple[str, int] | None
     """Until then, a restart must be able to skip the training that is finished."""
     if aftermath.script_ended_well() is False or Departure.declared_here:
         return
-    if address is None:
-        with suppress(OSError):
-            return folder.checkpoints.remove_local()
-        return
-    store = StoreLink(partial(connect, *address))
-    store.add(key, 1)
-    for _ in polls(_TIME_TO_COUNT):
-        if (count := store.get([key])) is not None:
-            if int(count[0] or 0) == world_size:
-                with suppress(OSError):
-                    folder.checkpoints.remove_local()
-            break
-    store.close()
+    with suppress(OSError, RuntimeError):  # the store has gone with a rank that did not end well
+        # Not through a `StoreLink`, since early Python 3.12 starts no thread in an exit handler.
+        if address is None or connect(*address, _TIME_TO_COUNT).add(f"lightning_resilience/{key}", 1) == world_size:
+            folder.checkpoints.remove_local()
 
 
 def join(
@@ -161,9 +155,10 @@ def join(
     node = Node(overseer.scratch(roll.token, call, list(roll.processes.values())), roll.processes)
     lasting.on_undo(partial(node.release, rank))
     lasting.on_undo(partial(os.close, arm_exit_switch(node.file("exit-switch", rank))))
-    enable_dumps(node.file("stack", rank), partial(node.was_examined, rank), patches)
-    if open_store and address:  # a prefix of its own keeps an earlier attempt's keys from breaking the rendezvous
-        torch_private.provide_store(lambda: PrefixStore(roll.token, open_store()), rank, world_size, patches)
+    pause = enable_dumps(node.file("stack", rank), partial(node.was_examined, rank), patches)
+    watch_loader_workers(node.file("stack", rank), patches)
+    if open_store and address:
+        torch_private.provide_store(partial(_store_for_groups, open_store, roll.token), rank, world_size, patches)
     notice = roll.notice
     folder = folder or RunFolder.decode(notice["folder"])
     if rank == min(roll.processes):
@@ -180,7 +175,14 @@ def join(
         notice["fired"],
         notice["loggers"],
         notice["restarted"],
+        pause,
     )
+
+
+def _store_for_groups(open_store: Callable[[], Any], token: str) -> PrefixStore:
+    """A prefix of its own keeps an earlier attempt's keys from breaking the rendezvous."""
+    torch_private.forget_earlier_errors(store := open_store())
+    return PrefixStore(token, store)
 
 
 def assemble_team(place: Place, name: str, seconds: float) -> Team:

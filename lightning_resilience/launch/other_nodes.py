@@ -14,6 +14,7 @@ from lightning_resilience.launch.ending import Ending
 from lightning_resilience.watch.board import Board, polls
 from lightning_resilience.watch.deadlines import STOCK_TIMEOUT
 from lightning_resilience.watch.node import Node
+from lightning_resilience.watch.stalls import polls_while_moving
 from lightning_resilience.watch.store import StoreLink, connect
 
 _TIME_BETWEEN_LOOKS = 0.5
@@ -74,7 +75,7 @@ class StandIn(threading.Thread):
             for rank in self._evidence:
                 board.put_once(f"evidence.{rank.rank}", rank.encode())
             board.put_once("alarm", json.dumps(self._alarm).encode())
-            for waited in polls(STOCK_TIMEOUT):
+            for waited in polls_while_moving(board, ["recovering"], STOCK_TIMEOUT):
                 found = board.get_many(["finding", "plan-final", "plan-next", "over"])
                 for key in found.keys() & {"plan-final", "plan-next"} - sent:
                     sent.add(key)

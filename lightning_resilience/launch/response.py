@@ -14,25 +14,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_resilience._compat.torch_private import collectives_started
+from lightning_resilience._compat.torch_private import collectives_started, silence_native_log
 from lightning_resilience.checkpoint.bookmarks import Bookmarks
 from lightning_resilience.checkpoint.rescue import Outcome, Rescue
 from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.console import say
 from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, describe_exception
 from lightning_resilience.diagnosis.incident import Incident
-from lightning_resilience.diagnosis.stacks import Frame, collective_in
+from lightning_resilience.diagnosis.stacks import DEVICE_QUEUE, Frame, collective_in
 from lightning_resilience.launch.aftermath import Aftermath
 from lightning_resilience.launch.departure import Departure, exit_now
+from lightning_resilience.launch.device_recovery import DeviceRecovery
 from lightning_resilience.launch.ending import LONG_GRACE, SHORT_GRACE, Ending
 from lightning_resilience.launch.membership import Membership
+from lightning_resilience.launch.recovery_guard import RecoveryGuard
 from lightning_resilience.launch.signals import StopSignals
 from lightning_resilience.patches import Patches
 from lightning_resilience.sync.waiting import wait_for_other_ranks
+from lightning_resilience.watch import nccl, stalls
 from lightning_resilience.watch.board import polls
 from lightning_resilience.watch.collective_log import read_standing
+from lightning_resilience.watch.device_queue import DeviceQueue
 from lightning_resilience.watch.inquiry import TIME_TO_RAISE, Finding, inquire, with_overview
-from lightning_resilience.watch.nccl import abort_after_saving
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.referee import publish_standing
 from lightning_resilience.watch.stack_dumps import full_stack
@@ -72,14 +75,16 @@ class Response:
         bookmarks: Bookmarks,
         rescue: Rescue,
         trail: Trail,
-        device_is_busy: Callable[[], bool],
+        queue: DeviceQueue,
+        lasting: Patches,
     ) -> None:
+        """`lasting` stay for as long as the job may still end."""
         overseer = membership.supervisor
         self.signals = StopSignals(count_interrupts=not overseer.counts_interrupts, extra=overseer.stop_signal)
         self.watchdog = Watchdog(
             membership.board,
             trail,
-            device_is_busy=device_is_busy,
+            device_is_busy=queue.is_busy,
             on_tick=self._on_tick,
             on_alarm=lambda alarm: self._in_background(self._respond, alarm),
             on_concern=lambda concern: self._in_background(self._warn, concern),
@@ -90,7 +95,9 @@ class Response:
         self.report_status: Callable[[], None] = lambda: None
         self._membership, self._board = membership, membership.board
         self._phases, self._bookmarks, self._rescue = phases, bookmarks, rescue
-        self._trail = trail
+        self._trail, self._queue, self._lasting = trail, queue, lasting
+        self._device = DeviceRecovery(self._board, bookmarks, queue, membership.pause)
+        self._guard = RecoveryGuard(self._board)
         self._threads: list[threading.Thread] = []
         # Written by the training thread:
         self._raised: _Raised | None = None
@@ -139,9 +146,9 @@ class Response:
                 self._may_go.wait()
         self._stop_taken = True
 
-    def conclude(self, exception: BaseException | None, lasting: Patches) -> None:
-        """After the call's own patches are undone. `lasting` stay for as long as the job may still end."""
-        departure = self._departure
+    def conclude(self, exception: BaseException | None) -> None:
+        """After the call's own patches are undone."""
+        departure, lasting = self._departure, self._lasting
         if departure is None or self._deliberate:
             for thread in self._threads:
                 thread.join(_TIME_TO_OFFER)
@@ -170,6 +177,9 @@ class Response:
 
     def _on_tick(self, signals: bytes) -> None:
         self.signals.notice(signals)
+        self._guard.tick()
+        if self.watchdog.waits_for_device and nccl.has_failed():  # where gloo would raise
+            self.watchdog.raise_alarm(Alarm("error", self._board.rank), wake=False)
         if signal.SIGTERM in signals and self._stop is None:
             with suppress(OSError):
                 self._membership.supervisor.note_request_to_stop()
@@ -202,7 +212,9 @@ class Response:
 
     def _respond(self, alarm: Alarm) -> None:
         try:
-            finding, departure = self._investigate_and_save(alarm)
+            silence_native_log(self._lasting)  # before this rank's evidence, and so before the verdict
+            with self._guard.watching():
+                finding, departure = self._investigate_and_save(alarm)
             self._departure = departure
             if finding.incident.kind == "preempted":
                 self._stop_training(departure)
@@ -210,7 +222,8 @@ class Response:
                 self._may_go.set()
             elif self._raised_itself and self._board.rank in finding.responsive:
                 departure.declare()
-                abort_after_saving()  # or Lightning's teardown would wait for the device
+                self._device.free_for_teardown()
+                self._membership.pause.end()
                 self._may_go.set()
             else:
                 departure.leave()
@@ -230,8 +243,7 @@ class Response:
         finding = inquire(board, alarm, self._evidence(alarm, self._bookmarks.hold()))
         incident, speaks = finding.incident, finding.responsive[0] == board.rank
         self._deliberate = finding.unanimous and incident.error_type in _DELIBERATE
-        announces = speaks and not finding.unanimous
-        if announces:
+        if speaks and not finding.unanimous:
             say(*incident.headline())
         whole = with_overview(board, incident) if speaks and not self._deliberate else None
         if whole:
@@ -239,18 +251,11 @@ class Response:
 
         outcome, saved = Outcome(), ""
         if self.saves and not self._deliberate:
-            # A step whose all-reduce is complete on one rank can be finished on all that are alive.
-            target = self._bookmarks.hold(finding.newest_bookmark)
-            self._wait_until(lambda: self._bookmarks.reached >= target, self._time_to_catch_up(incident))
-            patience = _TIME_TO_CATCH_UP + self._rescue.time_to_offer
-            save = partial(
-                self._rescue.save, ranks=finding.responsive, patience=patience, oldest_left=finding.oldest_left_bookmark
-            )
-            if (outcome := save("final")).overtaken:  # the device was only slow, and is finishing that step now
-                self._wait_until(lambda: self._bookmarks.reached >= target, _TIME_TO_CATCH_UP, _TIME_TO_CATCH_UP)
-                outcome = save("next")
+            outcome = self._save(finding)
             saved = outcome.describe(finding.step)
-            if announces:
+            if not speaks and not board.can_hear(first := finding.responsive[0]) and first in board.node.processes:
+                finding = finding._replace(responsive=finding.responsive[1:] or [board.rank])
+            if finding.responsive[0] == board.rank and not finding.unanimous:
                 say(saved)
         if whole and saved and self._incident_file:
             record(membership.folder, whole := replace(whole, saved=saved), self._incident_file)
@@ -265,6 +270,23 @@ class Response:
             incident, membership.call, str(membership.folder.path), outcome.step, saved, not finding.unanimous, grace
         )
         return finding, Departure(board, membership.store, membership.supervisor, ending, finding.responsive)
+
+    def _save(self, finding: Finding) -> Outcome:
+        # A step whose all-reduce is complete on one rank can be finished on all that are alive.
+        target = self._bookmarks.hold(finding.newest_bookmark)
+        self._wait_until(lambda: self._bookmarks.reached >= target, self._time_to_catch_up(finding.incident))
+        patience = _TIME_TO_CATCH_UP + self._rescue.time_to_offer
+        self._device.make_idle(finding, lambda: bool(self._raised or self._finishing), patience)
+        patience += stalls.STALL_SECONDS * self._queue.runs_behind
+        save = partial(
+            self._rescue.save, ranks=finding.responsive, patience=patience, oldest_left=finding.oldest_left_bookmark
+        )
+        if not (outcome := save("final")).overtaken:
+            return outcome
+        for _ in polls(_TIME_TO_CATCH_UP):  # the device was only slow, and is finishing that step now
+            if self._bookmarks.reached >= target:
+                break
+        return save("next")
 
     def _tell_user(self, incident: Incident | None) -> None:
         try:
@@ -283,11 +305,14 @@ class Response:
                 board.put(f"secured.{board.rank}", b"1")
 
         if board.rank in writers:
-            threading.Thread(target=secure, name="resilience-save", daemon=True).start()
-        for _ in polls(self._phases.deadlines.of("checkpoint").limit):
+            stalls.start_reporting(board, f"securing.{board.rank}", secure)
+        keys = [f"securing.{rank}" for rank in writers]
+        for _ in stalls.polls_while_moving(board, keys, self._phases.deadlines.of("checkpoint").limit):
             done = board.collect("secured", sorted(writers))
             if not any(board.can_hear(rank) for rank in writers - done.keys()):
                 return
+        if board.rank in writers:
+            say(f"no longer waiting for the storage. The checkpoint stays in {self._membership.folder.path}.")
 
     def _time_to_catch_up(self, incident: Incident) -> float:
         return 0.0 if self._board.rank in incident.culprit_ranks else _TIME_TO_CATCH_UP
@@ -309,31 +334,34 @@ class Response:
         frames = (
             raised.frames if raised else full_stack(self.watchdog.training_thread, board.node.file("stack", board.rank))
         )
-        all_wait = alarm.reason in ("deadlock", "standstill")
+        all_wait, busy = alarm.reason in ("deadlock", "standstill"), self._queue.is_busy()
         return Evidence(
             board.rank,
             socket.gethostname(),
             phase=raised.phase if raised else position.phase,
-            step=position.step,
+            step=self._bookmarks.steps_finished(position.step),
             elapsed=own.elapsed,
             limit=position.limit,
             default_timeout=position.default_timeout,
             bookmark=bookmark,
             collectives=collectives_started(),
-            waits_in=None if self._raised_itself else collective_in(frames),
+            waits_in=None if self._raised_itself else collective_in(frames) or (DEVICE_QUEUE if busy else None),
             frames=frames,
             error=raised.error if raised else None,
             signal=self.signals.received,
             calls=read_trail(board.node.file("trail", board.rank), DEPTH if all_wait else _CALLS_FOR_AN_ABORT),
             standing=self.watchdog.standing() if all_wait else None,
             logged_keys=list(self._trail.logged_keys),
+            device_is_busy=busy,
+            arrivals=self._trail.arrivals.count() if all_wait else {},
         )
 
     def _gets_out_by_itself(self, finding: Finding, departure: Departure) -> bool:
         """After another rank's exception this one may raise it too, a little later, or need no more of that rank."""
-        if self._board.rank not in finding.responsive:
+        if self._board.rank not in finding.responsive or self._device.was_aborted():
             return False
         self._bookmarks.release()
+        self._membership.pause.end()
 
         def hopeless() -> bool:
             ahead = collectives_started() > finding.collectives and self.watchdog.waits_in()
@@ -349,6 +377,7 @@ class Response:
         self._may_go.set()
         if not (self._raised or self._finishing):
             self.signals.raise_in_training_thread(self._stop)
+        self._membership.pause.end()
         for waited in polls(LONG_GRACE):
             # A thread that is blocked in native code never takes the exception.
             if not self._stop_taken and waited > (1.0 if self.watchdog.waits_in() else SHORT_GRACE):

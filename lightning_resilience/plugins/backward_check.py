@@ -26,6 +26,8 @@ class BackwardCheck:
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         ddp = trainer.strategy.model
+        if isinstance(ddp, DistributedDataParallel) and ddp.require_backward_grad_sync:
+            self._trail.arrivals.note_backward(args[0])
         if not (isinstance(ddp, DistributedDataParallel) and torch_private.reduces_next_backward(ddp)):
             return original(*args, **kwargs)
         self._trail.note(Origin(trainer.global_step), ddp.process_group.group_name, "backward")

@@ -146,6 +146,10 @@ class ResilienceCallback(OfOneNamespace, Callback):
         if (session := self._open_session) and session.recorder:
             session.recorder.on_before_backward()
 
+    def on_after_backward(self, *_: Any, **__: Any) -> None:
+        if (session := self._open_session) and session.recorder:
+            session.recorder.on_after_backward()
+
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         if session := self._open_session:
             if not (session.recorder and session.recorder.state.queue.runs_behind):  # then it is only queued

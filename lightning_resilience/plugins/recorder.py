@@ -11,21 +11,23 @@ from lightning_resilience import plain
 from lightning_resilience.checkpoint import loader_states, optimizer_shards
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks, Holding, Moment, serial_of
 from lightning_resilience.checkpoint.data_position import Milestone
-from lightning_resilience.checkpoint.device_queue import Event, wait_for_device
 from lightning_resilience.checkpoint.model_state import CAP_BYTES
 from lightning_resilience.checkpoint.precautions import Precautions
+from lightning_resilience.checkpoint.rank_states import COMPARED_PARTS
 from lightning_resilience.checkpoint.slots import Shelf, Slots
+from lightning_resilience.checkpoint.staging import Staged, Staging
 from lightning_resilience.console import say
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.trainer_state import TrainerState
+from lightning_resilience.watch import nccl
+from lightning_resilience.watch.device_queue import Event
 from lightning_resilience.watch.memory import tightest_memory
 from lightning_resilience.watch.phases import Phases
 
 #: Above this only two ranks copy the state before a validation or an epoch's end. One failure leaves one of them.
 SMALL_STATE_BYTES = 256 * 2**20
 _MOST_MEMORY = 0.9
-_Staged = tuple[dict[str, Any], plain.Staging]
 
 
 class Recorder:
@@ -36,9 +38,13 @@ class Recorder:
         self._trainer, self._phases, self._bookmarks, self._slots = trainer, phases, bookmarks, slots
         self.precautions: Precautions | None = None
         slots.sharded = any(map(optimizer_shards.is_sharded, trainer.optimizers))
-        bookmarks.updates_on_host = any(w.device.type != state.device.type for _, w in state.local_weights())
+        state.queue.prepare_to_read()
+        self._staging = Staging(state.queue)
         self._kept = -1
-        self._provisional: tuple[int, _Staged | None, Event | None] | None = None
+        self._staged_provisional: tuple[int, Staged | None, Event | None] | None = None
+        self._provisional: tuple[int, dict[str, Any]] | None = None
+        #: Whether a provisional record has been the same as its bookmark in every step so far. None at first.
+        self._provisional_is_enough: bool | None = None
         #: For a sharded model: puts this rank's shards where they outlive it.
         self.take_snapshot: Callable[[Holding], None] | None = None
         self._after_fetch: Callable[[], None] | None = None
@@ -72,60 +78,81 @@ class Recorder:
 
     def on_before_backward(self) -> None:
         self._arrivals.clear()
-        if self._trainer.world_size > 1 and not internals.is_accumulating(self._trainer):
+        queue = self.state.queue
+        if self._trainer.world_size > 1 and not (internals.is_accumulating(self._trainer) or queue.is_capturing):
             batches = self._trainer.fit_loop.epoch_loop.batch_progress.total.completed + 1
-            self._finish_provisional()
-            self._provisional = serial_of(batches, "after_batch"), self._stage_local(), self.state.queue.mark()
-            if not self.state.queue.runs_behind:
+            self._staged_provisional = serial_of(batches, "after_batch"), self._stage_local(), queue.mark()
+            if not queue.runs_behind:
                 self._finish_provisional()
+
+    def on_after_backward(self) -> None:
+        """The device has the whole backward pass to do, so waiting for what was queued before it costs nothing."""
+        self._finish_provisional()
 
     def on_train_batch_end(self) -> None:
         """The hooks that follow may change weights, even where no optimizer did."""
         if self._trainer.lightning_module.automatic_optimization and not internals.is_accumulating(self._trainer):
             self._begin_update()
 
-    def take(self, moment: Moment) -> None:
-        trainer, state = self._trainer, self.state
+    def take(self, moment: Moment) -> bool:
+        """False if the state can't be recorded."""
+        trainer, state, bookmarks = self._trainer, self.state, self._bookmarks
         serial = serial_of(trainer.fit_loop.epoch_loop.batch_progress.total.completed, moment)
-        self._updating = self._window_open = False
-        self._finish_provisional()
-        staged = self._stage_local()
-        wait_for_device(state.queue.mark())  # once for each step, as Lightning's own check for SIGTERM does
+        step, self._updating, self._window_open = trainer.global_step, False, False
+        bookmarks.await_pending()
         if state.changes.at_bookmark():
             state.rescan()
-            staged = self._stage_local(staged)
-            wait_for_device(state.queue.mark())
-        local = self._record_local("bookmark", serial, staged)
+        if (staged := self._stage_local()) is None:
+            return False
         try:
-            shared = state.capture_shared()
+            shared = state.capture_shared(staged.state["left out"])
         except Exception as error:  # the user's `state_dict`, which stock Lightning might never have called
-            return self._warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="shared")
-        if local is not None:
-            self._bookmarks.arrive(Bookmark(serial, trainer.global_step, moment, shared, local))
-            self._phases.note_bookmark(serial, trainer.global_step)
+            self._warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="shared")
+            bookmarks.wait_for(state.queue.mark())
+            self._record_local("bookmark", serial, staged.finish())
+            return False
+
+        def finish() -> Bookmark:
+            self._compare_with_provisional(serial, local := staged.finish())
+            return Bookmark(serial, step, moment, shared, self._record_local("bookmark", serial, local))
+
+        if moment == "after_batch" and self._may_finish_later(serial):
+            bookmarks.arrive_later(state.queue.mark(), finish)
+        else:
+            bookmarks.wait_for(state.queue.mark())
+            bookmarks.arrive(finish())
+        self._phases.note_bookmark(serial, step)
+        return True
+
+    def _may_finish_later(self, serial: int) -> bool:
+        """If this rank is killed before it does, its provisional record has to stand in."""
+        if not self.state.queue.runs_behind or self._slots.sharded:
+            return False
+        has_provisional = self._provisional is not None and self._provisional[0] == serial
+        return self._trainer.world_size == 1 or (has_provisional and bool(self._provisional_is_enough))
+
+    def _compare_with_provisional(self, serial: int, local: dict[str, Any]) -> None:
+        if self._provisional and self._provisional[0] == serial and self._provisional_is_enough is not False:
+            self._provisional_is_enough = all(self._provisional[1][part] == local[part] for part in COMPARED_PARTS)
 
     def _finish_provisional(self) -> None:
-        """Its copy was queued before the backward pass, so this waits for less than the bookmark is about to."""
-        if self._provisional:
-            (serial, staged, copied), self._provisional = self._provisional, None
-            wait_for_device(copied)
-            self._record_local("provisional", serial, staged)
+        if self._staged_provisional:
+            (serial, staged, copied), self._staged_provisional = self._staged_provisional, None
+            self._bookmarks.await_pending()
+            self._bookmarks.wait_for(copied)
+            if staged:
+                self._record_local("provisional", serial, local := staged.finish())
+                self._provisional = (serial, local) if self.state.queue.runs_behind else None
 
-    def _stage_local(self, replaced: _Staged | None = None) -> _Staged | None:
-        if replaced:
-            replaced[1].finish()  # a list state's entries are packed only once
+    def _stage_local(self) -> Staged | None:
         try:
-            with plain.Staging() as staging:
-                return self.state.capture_local(), staging
+            return self._staging.stage(self.state.capture_local)
         except Exception as error:
-            self._warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="local")
+            if self.state.queue.is_readable():  # or else the next wait raises the device's own error
+                self._warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="local")
             return None
 
-    def _record_local(self, shelf: Shelf, serial: int, staged: _Staged | None) -> bytes | None:
-        if staged is None:
-            return None
-        state, staging = staged
-        staging.finish()
+    def _record_local(self, shelf: Shelf, serial: int, state: dict[str, Any]) -> bytes:
         data = plain.dumps(state)
         if state["left out"]:
             self._warn(
@@ -202,10 +229,9 @@ class Recorder:
         if internals.may_cycle(self._trainer):
             self._watch_for_cycle()
         original(fetcher)
-        if self._updating:
-            self.take("after_batch")
-            if self.precautions and self._bookmarks.live and (bookmark := self._bookmarks.last):
-                self.precautions.after_step(bookmark, self._trainer.fit_loop.epoch_loop.batch_progress.total.completed)
+        if self._updating and self.take("after_batch") and self.precautions:
+            batches = self._trainer.fit_loop.epoch_loop.batch_progress.total.completed
+            self.precautions.after_step(self._trainer.global_step, batches)
 
     def _watch_for_cycle(self) -> None:
         """A loader that begins anew shuffles with the random numbers of that moment."""
@@ -244,17 +270,26 @@ class Recorder:
             self._begin_update()
 
     def _begin_update(self) -> None:
-        if self._updating:
+        """The gate: no update is queued behind a collective that has not finished, since an abort would release it."""
+        state, bookmarks = self.state, self._bookmarks
+        if self._updating or state.queue.is_capturing:
             return
-        self.state.changes.at_update()
+        if state.host_may_run_ahead:
+            bookmarks.await_pending()
+        else:
+            bookmarks.wait_for(state.queue.mark())
+        if state.queue.runs_behind and nccl.has_failed():
+            raise RuntimeError("An NCCL communicator was aborted or has failed, so the gradients may be garbage.")
+        state.changes.at_update()
         self._stop_recording_order()
         batches = self._trainer.fit_loop.epoch_loop.batch_progress.total.completed + 1
-        self._bookmarks.leave(towards=serial_of(batches, "after_batch"))
+        bookmarks.leave(serial_of(batches, "after_batch"), state.queue.mark() if state.host_may_run_ahead else None)
         self._updating = True
 
     def _pause(self) -> None:
         """Validation and an epoch's last hooks may change the weights, as `WeightAveraging` does: copy them first."""
         bookmarks, trainer = self._bookmarks, self._trainer
+        bookmarks.await_pending()
         if bookmarks.live and (bookmark := bookmarks.last) is not None:
             self.keep_own_state(bookmark)
             copiers = (0, trainer.world_size - 1)
@@ -291,8 +326,7 @@ class Recorder:
         if not self._slots.sharded:
             return b""
         state_of = self.state.optimizer_state_at(bookmark) if bookmark else optimizer_shards.own_state
-        with self.state.queue.aside():
-            return optimizer_shards.capture(self._trainer.optimizers, state_of)
+        return optimizer_shards.capture(self._trainer.optimizers, state_of)
 
     def keep_copy(self, bookmark: Bookmark) -> bool:
         """Whether there is a copy of the bookmark's weights now."""

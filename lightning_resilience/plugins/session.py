@@ -13,7 +13,6 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from lightning_resilience._compat import differences, torch_private
-from lightning_resilience.checkpoint import device_queue
 from lightning_resilience.checkpoint.bookmarks import Bookmarks
 from lightning_resilience.checkpoint.call_site import find_call_site
 from lightning_resilience.checkpoint.handout import Handout
@@ -52,7 +51,7 @@ from lightning_resilience.sync import team as teams
 from lightning_resilience.sync.buffer_transfer import from_all_ranks
 from lightning_resilience.sync.key_order import KeyOrder
 from lightning_resilience.sync.team import Team
-from lightning_resilience.watch import nccl
+from lightning_resilience.watch import device_queue, nccl
 from lightning_resilience.watch.deadlines import Deadlines
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.trail import Trail
@@ -72,7 +71,6 @@ class Session:
         self._fitting = trainer.state.fn == "fit"
         self._initial_seed = torch.initial_seed()
         self.recorder: Recorder | None = None
-        self._queue = device_queue.queue_of(trainer.strategy.root_device)
         self.is_open = self._is_in_step = False
         self._resume: Resume | None = None
         self._optimizer_settings: list[dict[str, str]] = []
@@ -88,6 +86,7 @@ class Session:
     def _open(self) -> None:
         global _last_run_folder
         trainer, patches = self._trainer, self._patches
+        self._queue = device_queue.queue_of(trainer.strategy.root_device, patches)
         usual = internals.group_timeout(trainer)
         deadlines_given = partial(Deadlines, self._settings.timeouts, group_timeout=usual.total_seconds())
         startup = deadlines_given(fired={}, restartable=False).of("startup")
@@ -104,16 +103,17 @@ class Session:
         if internals.uses_process_groups(trainer):
             differences.enable_flight_recorder(patches)
             torch_private.install_backstop(deadlines.backstop, usual, patches)
-            if trainer.strategy.root_device.type == "cuda" and not torch_private.is_distributed():
-                nccl.leave_errors_to_us(speaks=board.rank == 0)
+            if self._queue.runs_behind:
+                nccl.leave_errors_to_us(patches, speaks=board.rank == 0 and not torch_private.is_distributed())
 
         self._bookmarks, self._slots = Bookmarks(self._queue), Slots(board.node, board.rank)
         patches.on_undo(self._slots.close)
         time_to_save = deadlines.of("checkpoint").limit
-        self._rescue = Rescue(board, member.folder.checkpoints, time_to_save)
-        trail = Trail(board.node.file("trail", board.rank))
+        self._rescue = Rescue(board, self._bookmarks, member.folder.checkpoints, time_to_save)
+        trail = Trail(board.node.file("trail", board.rank), self._queue)
         patches.on_undo(trail.close)
-        self._response = response = Response(member, phases, self._bookmarks, self._rescue, trail, self._queue.is_busy)
+        response = Response(member, phases, self._bookmarks, self._rescue, trail, self._queue, self._lasting)
+        self._response = response
         self.phase_hooks = PhaseHooks(trainer, phases, patches)
         if self._fitting and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             patches.before(*internals.run_stage(trainer), self._start_recording)
@@ -163,7 +163,7 @@ class Session:
         even_evaluations(trainer, patches)
         if self._fitting:
             BackwardCheck(trainer, board, trail, patches)
-            stragglers = Stragglers(trainer, board, patches)
+            stragglers = Stragglers(trainer, board, self._queue, patches)
             policy: Any = getattr(trainer.strategy, "_uneven_batches", "stop")
             if policy == "join":
                 JoinedEpochs(trainer, trail, stragglers.skip_window, patches)
@@ -267,7 +267,7 @@ class Session:
 
     def _make_saver(self, recorder: Recorder) -> Saver:
         trainer, state, board = self._trainer, recorder.state, self._membership.board
-        common = board, self._bookmarks, self._slots, self._membership.folder.checkpoints
+        common = board, self._bookmarks, self._slots, self._membership.folder.checkpoints, self._queue
         if state.shards or self._slots.sharded:
             self._rescue.time_to_offer += 10 * estimated_cost(3 * state.size())
         if state.shards is None:
@@ -278,9 +278,7 @@ class Session:
         roles = from_all_ranks(own, state.device, torch.distributed.ReduceOp.SUM)
         alias = "state_dict" if isinstance(trainer.strategy, ModelParallelStrategy) else None  # where it looks
         describe = partial(_sharded_checkpoints().describe, state, state.shards)
-        saver = ShardedSaver(
-            *common, describe, self._queue, roles, alias, self._phases.deadlines.of("checkpoint").limit
-        )
+        saver = ShardedSaver(*common, describe, roles, alias, self._phases.deadlines.of("checkpoint").limit)
         recorder.take_snapshot = saver.keep
         return saver
 
@@ -340,4 +338,4 @@ class Session:
         self._bookmarks.keep(None)
         self._patches.undo()
         self._response.watchdog.publish()  # or the other hosts would take this rank's leaving for a hang
-        self._response.conclude(exception, self._lasting)
+        self._response.conclude(exception)

@@ -28,7 +28,7 @@ def describe(
     state: TrainerState, shards: ShardedState, holding: Holding
 ) -> tuple[Iterator[Entry], dict[str, Any], list[str]]:
     bookmark = holding.bookmark
-    rest, differences = state.around_weights(bookmark, {}, [])
+    rest, differences = state.around_weights(holding, {}, [])
     del rest["state_dict"], rest["optimizer_states"]
     rest[_GROUPS] = settings = bookmark.shared["small"]["param_groups"]
     if shards.has_extra_state():

@@ -13,6 +13,7 @@ from lightning_resilience.diagnosis.straggler import Pace, describe_straggler
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
 from lightning_resilience.watch.board import Board
+from lightning_resilience.watch.device_queue import DeviceQueue
 from lightning_resilience.watch.pace import Activity, PaceTimer
 
 # In each period of batches, these are timed. Rank 0 compares them a little later, when all have been sent.
@@ -20,8 +21,8 @@ _PERIOD, _TIMED, _COMPARED_AT = 100, range(3, 15), 18
 
 
 class Stragglers:
-    def __init__(self, trainer: Trainer, board: Board, patches: Patches) -> None:
-        self._trainer, self._board = trainer, board
+    def __init__(self, trainer: Trainer, board: Board, queue: DeviceQueue, patches: Patches) -> None:
+        self._trainer, self._board, self._queue = trainer, board, queue
         self._batches = 0
         self._timer: PaceTimer | None = None
         self._timing = Patches()
@@ -45,8 +46,12 @@ class Stragglers:
             self._timer.begin_step()
         try:
             original(fetcher)
-        finally:
+        except StopIteration:
+            self._begin("waiting")
+            raise
+        else:  # not after an error, which may have broken the device
             self._begin("waiting")  # validation is no part of the step
+        finally:
             if index == _TIMED[-1]:
                 self._timing.undo()
         if index >= _TIMED[-1] and self._timer and (totals := self._timer.totals()):
@@ -60,7 +65,7 @@ class Stragglers:
 
     def _start_timing(self) -> None:
         trainer, patches = self._trainer, self._timing
-        self._timer = PaceTimer(trainer.strategy.root_device, patches)
+        self._timer = PaceTimer(self._queue, patches)
         patches.after(trainer.strategy, "batch_to_device", lambda: self._begin("compute"))
         # The first weight's gradient is the last to arrive. From there on, the backward pass waits for the others.
         first = next((weight for weight in trainer.lightning_module.parameters() if weight.requires_grad), None)

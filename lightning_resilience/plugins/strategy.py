@@ -25,6 +25,7 @@ class ResilientDDP(Resilient, DDPStrategy):
             `BufferSync`.
         uneven_batches: What happens when ranks have different numbers of training batches: "stop" ends the epoch
             with the shortest, "join" goes on to the longest, and "raise" fails at once.
+        broadcast_buffers: DDP's own flag. True means `buffer_sync="every_step"`, and False "never".
         **ddp_args: Passed to `DDPStrategy`.
     """
 
@@ -35,8 +36,10 @@ class ResilientDDP(Resilient, DDPStrategy):
         max_restarts: int = 3,
         buffer_sync: NamedPolicy | BufferSync = "auto",
         uneven_batches: UnevenPolicy = "stop",
+        broadcast_buffers: bool | None = None,
         **ddp_args: Any,
     ) -> None:
+        ddp_args["broadcast_buffers"] = broadcast_buffers  # named, or LightningCLI would pass an older torch's True
         self._take_settings(timeouts, max_restarts, buffer_sync, uneven_batches, ddp_args)
         if uneven_batches == "join" and (ddp_args.get("static_graph") or "process_group" in ddp_args):
             raise ValueError("uneven_batches='join' works with neither static_graph nor process_group. Use 'stop'.")

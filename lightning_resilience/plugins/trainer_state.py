@@ -1,7 +1,8 @@
 """Reads a Trainer's state into a bookmark, and builds a Lightning checkpoint from one."""
 
+import inspect
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,18 +19,23 @@ from lightning_resilience.checkpoint import loader_states, optimizer_shards, rng
 from lightning_resilience.checkpoint.bookmarks import Bookmark, Holding
 from lightning_resilience.checkpoint.changes import Changes, PendingGradients
 from lightning_resilience.checkpoint.data_position import Milestones, generators_of, samples_per_batch
-from lightning_resilience.checkpoint.device_queue import DeviceQueue
 from lightning_resilience.checkpoint.host_side import HostSide
 from lightning_resilience.checkpoint.model_state import ModelState, apply_to_state_dict
 from lightning_resilience.checkpoint.modes import Modes
+from lightning_resilience.diagnosis.stacks import is_framework
 from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.bookkeeping import Bookkeeping
 from lightning_resilience.plugins.logbook import Logbook
+from lightning_resilience.progress import note_progress
 from lightning_resilience.sync.buffers import BufferSyncer
+from lightning_resilience.watch.device_queue import DeviceQueue, wait_for_device
 from lightning_resilience.watch.memory import tightest_memory
 
 if TYPE_CHECKING:
     from lightning_resilience.checkpoint.sharded_state import ShardedState
+
+# A save hook may take this many times as long as the slowest has, before its save counts as stalled.
+_HOOK_FACTOR = 3
 
 
 def _overrides(callback: pl.Callback, hook: str) -> bool:
@@ -69,9 +75,14 @@ class TrainerState:
         self.initial_seed = initial_seed
         self.device = trainer.strategy.root_device
         model = trainer.lightning_module
+        #: Without peers no collective can hold an update up, so the host need not wait before it queues one.
+        self.host_may_run_ahead = (
+            queue.runs_behind and trainer.world_size == 1 and all(queue.holds(w) for _, w in self.local_weights())
+        )
+        self._slowest_hook = 0.0
         self.model_state = ModelState(stateful_modules(trainer))
         self.modes = Modes(model)
-        self.changes = Changes(model, self.local_weights)
+        self.changes = Changes(model, self.local_weights, lambda: wait_for_device(queue.mark()))
         self.gradients = PendingGradients()
         self.progress = internals.Progress(trainer)
         self.milestones = Milestones(self.device, partial(internals.train_loaders, trainer))
@@ -110,12 +121,13 @@ class TrainerState:
         return internals.train_loaders(self.trainer) + (internals.validation_loaders(self.trainer) or [])
 
     def capture_local(self) -> dict[str, Any]:
+        """It shares nothing with the live state, since on a GPU it is written only in the next step."""
         return {
             "random numbers": rng.capture(self.device, self._generators),
             **self.model_state.capture(self.changes.changing_buffers),
             "logged values": internals.capture_logged_values(self.trainer),
             "latest values": internals.capture_latest_values(self.trainer),
-            "milestones": self.milestones.recorded,
+            "milestones": dict(self.milestones.recorded),
             "buffer sync": self._buffer_syncer.state() if self._buffer_syncer else None,
             "initial seed": self.initial_seed,
             "loaders": self._loader_states(),
@@ -174,7 +186,7 @@ class TrainerState:
         if small["datamodule"]:
             trainer.datamodule.load_state_dict(small["datamodule"])  # type: ignore[attr-defined]
 
-    def capture_shared(self) -> dict[str, Any]:
+    def capture_shared(self, left_out: Collection[str]) -> dict[str, Any]:
         trainer, ddp = self.trainer, self.ddp
         fetcher, validation = internals.train_fetcher(trainer), internals.validation_loaders(trainer)
         drawn = fetcher.fetched - len(getattr(fetcher, "batches", ()))
@@ -201,8 +213,9 @@ class TrainerState:
             "epoch": trainer.current_epoch,
             "progress": self.progress.capture(),
             "small": self.capture_small(),
-            "restless weights": self.changes.copy_restless_weights(),
-            "host side": HostSide.capture(trainer.optimizers) if self.queue.runs_behind else None,
+            "restless weights": self.changes.copy_restless(left_out),
+            "left out": left_out,
+            "host side": HostSide.capture(trainer.optimizers) if self.host_may_run_ahead else None,
             "accumulating": self.gradients.at_bookmark(trainer.optimizers),
             "write counts": self.changes.write_counts(),
         }
@@ -214,8 +227,8 @@ class TrainerState:
             yield dict(holding.copy["checkpoint"]), list(holding.copy["differences"])
             return
         with self.queue.aside():
-            checkpoint, differences = self._from_live_weights(holding.bookmark)
-            fits = self.device.type != "cpu" and 2 * self.size() < tightest_memory().free
+            checkpoint, differences = self._from_live_weights(holding)
+            fits = (self.queue.runs_behind or self.device.type != "cpu") and 2 * self.size() < tightest_memory().free
             yield plain.copy_to_host(checkpoint) if fits else checkpoint, differences
 
     @contextmanager
@@ -230,7 +243,7 @@ class TrainerState:
     def copy(self, bookmark: Bookmark, spare: dict[object, list[torch.Tensor]]) -> Holding:
         """The whole checkpoint in host memory."""
         with self.sparing_random_numbers():
-            checkpoint, differences = self._from_live_weights(bookmark)
+            checkpoint, differences = self._from_live_weights(Holding(bookmark))
         # These never change, and may be a whole model or data set.
         constants = {key: checkpoint.pop(key) for key in list(checkpoint) if key.endswith("hyper_parameters")}
         return Holding(
@@ -242,7 +255,8 @@ class TrainerState:
         states = [list(optimizer.state.values()) for optimizer in self.trainer.optimizers]
         return plain.tensor_bytes([[weight for _, weight in self.local_weights()], list(model.buffers()), states])
 
-    def _from_live_weights(self, bookmark: Bookmark) -> tuple[dict[str, Any], list[str]]:
+    def _from_live_weights(self, holding: Holding) -> tuple[dict[str, Any], list[str]]:
+        bookmark = holding.bookmark
         trainer, shared, state_of = self.trainer, bookmark.shared, self.optimizer_state_at(bookmark)
         with no_collectives():
             state_dict = trainer.strategy.lightning_module_state_dict()
@@ -253,12 +267,12 @@ class TrainerState:
         ]
         for state, groups in zip(states, plain.snapshot(shared["small"]["param_groups"]), strict=False):
             state["param_groups"] = [live | saved for live, saved in zip(state["param_groups"], groups, strict=False)]
-        return self.around_weights(bookmark, state_dict, states)
+        return self.around_weights(holding, state_dict, states)
 
     def around_weights(
-        self, bookmark: Bookmark, state_dict: dict[str, Any], optimizer_states: list[dict[str, Any]]
+        self, holding: Holding, state_dict: dict[str, Any], optimizer_states: list[dict[str, Any]]
     ) -> tuple[dict[str, Any], list[str]]:
-        trainer, shared = self.trainer, bookmark.shared
+        trainer, bookmark, shared = self.trainer, holding.bookmark, holding.bookmark.shared
         model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
         small = plain.snapshot(shared["small"])  # the hooks below may change what they are given
         checkpoint = {
@@ -276,9 +290,12 @@ class TrainerState:
         for owner, state in ((trainer.precision_plugin, small["precision"]), (datamodule, small["datamodule"])):
             if state:
                 checkpoint[type(owner).__qualname__] = state
-        differences = self._run_save_hooks(checkpoint)
-        counts = [] if self.queue.runs_behind else shared["write counts"]  # those count an update as it is queued
-        if unrecorded := self.changes.unrecorded(counts, shared["restless weights"]):
+        differences = self._run_save_hooks(checkpoint, host_is_ahead=holding.host_is_ahead)
+        copied = shared["restless weights"]
+        unrecorded = self.changes.unrecorded(None if holding.host_is_ahead else shared["write counts"], copied)
+        if holding.after_abort and (torn := self.changes.saved_among({*unrecorded, *shared["left out"]} - {*copied})):
+            raise RuntimeError(f"{min(torn)} may hold the output of an aborted collective")
+        if unrecorded:
             more = f" and {len(unrecorded) - 1} more" if len(unrecorded) > 1 else ""
             differences.append(f"{unrecorded[0]}{more} changed after the step was finished")
         differences += [
@@ -286,9 +303,9 @@ class TrainerState:
         ]
         return checkpoint, differences
 
-    def _run_save_hooks(self, checkpoint: dict[str, Any]) -> list[str]:
+    def _run_save_hooks(self, checkpoint: dict[str, Any], *, host_is_ahead: bool) -> list[str]:
         trainer, model = self.trainer, self.trainer.lightning_module
-        hooks: list[tuple[object, Callable[[dict[str, Any]], None]]] = [
+        hooks: list[tuple[Any, Callable[[dict[str, Any]], None]]] = [
             (trainer.precision_plugin, trainer.precision_plugin.on_save_checkpoint),
             *(
                 (callback, partial(callback.on_save_checkpoint, trainer, model))
@@ -298,9 +315,14 @@ class TrainerState:
         ]
         failures = []
         for owner, hook in hooks:
+            name, began = f"{type(owner).__name__}.on_save_checkpoint", time.monotonic()
+            note_progress(_HOOK_FACTOR * self._slowest_hook)
             try:
                 with no_collectives():
                     hook(checkpoint)
             except Exception as error:  # weights without this hook's part are worth more than nothing
-                failures.append(f"{type(owner).__name__}.on_save_checkpoint could not run ({error})")
+                failures.append(f"{name} could not run ({error})")
+            self._slowest_hook = max(self._slowest_hook, time.monotonic() - began)
+            if host_is_ahead and not is_framework(inspect.getfile(inspect.unwrap(type(owner).on_save_checkpoint))):
+                failures.append(f"{name} saw a later step")
         return failures

@@ -71,7 +71,7 @@ class BufferSyncer:
             self._memory.contents = self._fingerprints(self._names)
 
     def state(self) -> dict[str, Any]:
-        return vars(self._memory)
+        return vars(self._memory) | {"changing": self._memory.changing[:], "contents": dict(self._memory.contents)}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._memory = _Memory(**state)

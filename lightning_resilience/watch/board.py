@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from lightning_resilience.progress import note_progress
 from lightning_resilience.watch.node import Node
 from lightning_resilience.watch.stopwatch import running_time
 
@@ -20,6 +21,7 @@ def polls(seconds: float) -> Iterator[float]:
     waited = 0.0
     while waited <= seconds:
         wall, cpu = time.monotonic(), time.process_time()
+        note_progress()  # a wait with a bound of its own
         yield waited
         time.sleep(min(0.002 + waited / 10, 0.2))
         waited += running_time(time.monotonic() - wall, time.process_time() - cpu)
@@ -94,6 +96,16 @@ class Board:
         """What those of `ranks` that have written `topic.RANK` wrote."""
         found = self.get_many([f"{topic}.{rank}" for rank in ranks])
         return {rank: found[f"{topic}.{rank}"] for rank in ranks if f"{topic}.{rank}" in found}
+
+    def await_all(self, topic: str, ranks: Sequence[int], patience: float) -> dict[int, bytes]:
+        """As `collect`, once each of `ranks` has written or is gone."""
+        found: dict[int, bytes] = {}
+        for _ in polls(patience):
+            expected = [rank for rank in ranks if rank not in found and self.can_hear(rank)]
+            found |= self.collect(topic, [rank for rank in ranks if rank not in found])
+            if all(rank in found for rank in expected):
+                break
+        return found
 
     def can_hear(self, rank: int) -> bool:
         """False if waiting for a message from `rank` is pointless."""

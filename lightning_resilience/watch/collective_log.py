@@ -23,14 +23,13 @@ _DTYPE_ALIASES = {"byte": "uint8", "char": "int8"}
 def follow_collectives(trail: Trail, locate: Callable[[], Origin], patches: Patches) -> None:
     """Wraps the groups' methods and not torch's functions, which a script may have imported by name."""
     for method, (name, position) in GROUP_METHODS.items():
-        if original := vars(dist.ProcessGroup).get(method):
-            setattr(
-                dist.ProcessGroup, method, _noting(getattr(dist.ProcessGroup, method), trail, locate, name, position)
-            )
-            patches.on_undo(lambda method=method, original=original: setattr(dist.ProcessGroup, method, original))  # type: ignore[misc]
+        if method in vars(dist.ProcessGroup):
+            noting = _noting(getattr(dist.ProcessGroup, method), trail, locate, name, position)
+            patches.replace(dist.ProcessGroup, method, noting)
 
     def broadcast_for_ddp(original: Callable[..., Any], group: Any, /, *args: Any) -> Any:
         trail.note(locate(), group.group_name, "DDP's broadcast")
+        trail.arrivals.note(group.group_name)
         return original(group, *args)
 
     patches.around(*torch_private.ddp_broadcast(), broadcast_for_ddp)
@@ -46,6 +45,8 @@ def _noting(
             trail.members[key := f"{key}: {ends[0]} to {ends[1]}, tag {args[2]}"] = ends
         elif name == "recv_anysource":
             key = "any source"
+        elif name not in ("send", "recv"):
+            trail.arrivals.note(key)
         if threading.get_ident() == trail.thread:
             given = args[position] if position is not None and position < len(args) else []
             tensors = [given] if isinstance(given, torch.Tensor) else given
@@ -95,14 +96,22 @@ def _recorded(
     for backend, entries in torch_private.flight_records().items():
         if not entries or entries[0]["record_id"]:  # it is switched off, or has forgotten its oldest entries
             begun |= {f"{backend}/{name}": UNCOUNTED for name in groups}
-        entries = [entry for entry in entries if not entry["is_p2p"] and entry["process_group"][0] in groups]
-        for index, entry in enumerate(entries):
-            group, number = f"{backend}/{entry['process_group'][0]}", entry["collective_seq_id"]
-            begun[group] = number
-            if not entry["retired"] or index >= len(entries) - _RECENT:
-                names = [_DTYPE_ALIASES.get(name.lower(), name.lower()) for name in entry["input_dtypes"]]
-                tensors = list(zip(entry["input_sizes"], [getattr(torch, n, None) for n in names], strict=False))
-                recent.append(Operation(group, number, entry["profiling_name"].partition(":")[2], *_describe(tensors)))
-                if not entry["retired"] and str(entry.get("thread_id")) not in side_threads:
+        numbered: dict[tuple[str, int], list[dict[str, Any]]] = {}
+        for entry in entries:
+            if not entry["is_p2p"] and (name := entry["process_group"][0]) in groups:
+                numbered.setdefault((f"{backend}/{name}", entry["collective_seq_id"]), []).append(entry)
+        for index, ((group, number), parts) in enumerate(numbered.items()):
+            begun[group], last = number, parts[-1]
+            # NCCL lists each part of a coalesced call under one number, and retires only the entry that closes it.
+            is_open = len(parts) > 1 and "coalesced" not in last["profiling_name"]
+            if not last["retired"] or index >= len(numbered) - _RECENT:
+                recent.append(Operation(group, number, "coalesced") if is_open else _operation(group, number, last))
+                if not (last["retired"] or is_open) and str(last.get("thread_id")) not in side_threads:
                     pending.append(recent[-1])
     return pending, recent, begun
+
+
+def _operation(group: str, number: int, entry: dict[str, Any]) -> Operation:
+    names = [_DTYPE_ALIASES.get(name.lower(), name.lower()) for name in entry["input_dtypes"]]
+    tensors = list(zip(entry["input_sizes"], [getattr(torch, name, None) for name in names], strict=False))
+    return Operation(group, number, entry["profiling_name"].partition(":")[2], *_describe(tensors))

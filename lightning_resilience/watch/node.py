@@ -78,7 +78,7 @@ class Node:
         with tempfile.NamedTemporaryFile(dir=self.path, buffering=0) as draft, suppress(FileExistsError):
             draft.write(value)
             os.link(draft.name, self.path / key)
-        return (self.path / key).read_bytes()
+        return self.read(key) or value  # on a GPU a host may be so far ahead that it has removed the key again
 
     def finished(self, rank: int) -> bool:
         heartbeat = self.pages[rank].read()

@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
 
 from lightning_resilience.patches import Patches
+from lightning_resilience.watch.device_queue import DeviceQueue
 
 Activity = Literal["data", "compute", "waiting"]
 
@@ -17,12 +17,12 @@ Activity = Literal["data", "compute", "waiting"]
 class PaceTimer:
     """On a GPU the marks are events in the stream, so that the host never has to wait for one."""
 
-    def __init__(self, device: torch.device, patches: Patches) -> None:
-        self._device = device
+    def __init__(self, queue: DeviceQueue, patches: Patches) -> None:
+        self._queue = queue
         self._steps: list[list[tuple[Activity, Any]]] = []
         self._thread = threading.get_ident()
         # gloo blocks in `wait`. NCCL's blocking calls hold up the stream as they begin.
-        names = ["allreduce", "broadcast", "barrier", "allgather"] if device.type == "cuda" else []
+        names = ["allreduce", "broadcast", "barrier", "allgather"] if queue.runs_behind else []
         for owner, name in [(dist.Work, "wait"), *((dist.ProcessGroup, name) for name in names)]:
             self._count_as_waiting(owner, name, patches)
 
@@ -31,11 +31,8 @@ class PaceTimer:
         self.begin("data")
 
     def begin(self, activity: Activity) -> None:
-        if self._device.type == "cuda":
-            mark: Any = torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
-        else:
-            mark = time.perf_counter()
-        self._steps[-1].append((activity, mark))
+        if (mark := self._queue.mark(timed=True) if self._queue.runs_behind else time.perf_counter()) is not None:
+            self._steps[-1].append((activity, mark))
 
     def recount_as(self, activity: Activity) -> None:
         """Change what the time since the last mark counts as."""
@@ -43,8 +40,8 @@ class PaceTimer:
 
     def totals(self) -> list[Counter[Activity]] | None:
         """None until the device has got that far."""
-        on_gpu = self._device.type == "cuda"
-        if on_gpu and not self._steps[-1][-1][1].query():
+        on_gpu = self._queue.runs_behind
+        if on_gpu and not all(mark.query() for marks in self._steps[::-1] for _, mark in marks):
             return None
         totals: list[Any] = [Counter() for _ in self._steps]
         for seconds, marks in zip(totals, self._steps, strict=True):
@@ -53,7 +50,7 @@ class PaceTimer:
         return totals
 
     def _count_as_waiting(self, owner: type, name: str, patches: Patches) -> None:
-        entry, original = vars(owner)[name], getattr(owner, name)
+        original = getattr(owner, name)
 
         def wait(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != self._thread or not self._steps:
@@ -65,5 +62,4 @@ class PaceTimer:
             finally:
                 self.begin(activity)
 
-        setattr(owner, name, wait)
-        patches.on_undo(lambda: setattr(owner, name, entry))
+        patches.replace(owner, name, wait)

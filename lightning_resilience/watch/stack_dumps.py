@@ -21,17 +21,37 @@ _DUMP_SIGNAL = signal.SIGURG
 _PATIENCE = 0.3
 
 
-def enable_dumps(path: Path, is_condemned: Callable[[], bool], patches: Patches) -> None:
-    """Write this process's stacks to `path` on request and on a crash. Forked DataLoader workers inherit this."""
-    process = os.getpid()
+class Pause:
+    """Holds the main thread at its next bytecode, or for good if its rank is condemned."""
 
-    def stay_put(number: int, frame: object) -> None:
+    def __init__(self, is_condemned: Callable[[], bool]) -> None:
+        self.is_in_effect = False
+        self._is_condemned, self._is_wanted = is_condemned, False
+        self._process, self._thread = os.getpid(), threading.get_ident()
+
+    def begin(self) -> None:
+        self._is_wanted = True
+        if self._thread == threading.main_thread().ident:  # no other thread runs signal handlers
+            signal.pthread_kill(self._thread, _DUMP_SIGNAL)
+
+    def end(self) -> None:
+        self._is_wanted = False
+
+    def stay_put(self, number: int, frame: object) -> None:
         # A stopped rank is continued only for its stack. It must not train on while the others save.
-        while os.getpid() == process and is_condemned():
-            time.sleep(1)
+        try:
+            while os.getpid() == self._process and (self._is_wanted or self._is_condemned()):
+                self.is_in_effect = True
+                time.sleep(0.02)
+        finally:
+            self.is_in_effect = False
 
+
+def enable_dumps(path: Path, is_condemned: Callable[[], bool], patches: Patches) -> Pause:
+    """Write this process's stacks to `path` on request and on a crash. Forked DataLoader workers inherit this."""
+    pause = Pause(is_condemned)
     if threading.current_thread() is threading.main_thread():
-        previous = signal.signal(_DUMP_SIGNAL, stay_put)
+        previous = signal.signal(_DUMP_SIGNAL, pause.stay_put)
         patches.on_undo(lambda: signal.signal(_DUMP_SIGNAL, previous))
     file = path.open("ab")
     patches.on_undo(file.close)
@@ -39,6 +59,13 @@ def enable_dumps(path: Path, is_condemned: Callable[[], bool], patches: Patches)
     patches.on_undo(lambda: faulthandler.unregister(_DUMP_SIGNAL))
     faulthandler.enable(file)
     faulthandler.register(_DUMP_SIGNAL, file, chain=True)
+    return pause
+
+
+def dump_on_request(path: Path) -> None:
+    """For the rest of this process's life."""
+    with suppress(OSError):
+        faulthandler.register(_DUMP_SIGNAL, os.open(path, os.O_WRONLY | os.O_APPEND))
 
 
 def _report_crashes_on_console() -> None:

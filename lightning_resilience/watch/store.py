@@ -38,10 +38,10 @@ def host_store(address: str, port: int) -> TCPStore:
     )
 
 
-def connect(address: str, port: int) -> TCPStore:
+def connect(address: str, port: int, timeout: timedelta = _CLIENT_TIMEOUT) -> TCPStore:
     """Raise `OSError` at once if nothing listens there. torch would retry, slowly and noisily."""
     socket.create_connection((address, port), timeout=5).close()
-    return TCPStore(address, port, timeout=_CLIENT_TIMEOUT, wait_for_workers=False)
+    return TCPStore(address, port, timeout=timeout, wait_for_workers=False)
 
 
 def _is_loopback(address: str) -> bool:

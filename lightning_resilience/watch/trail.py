@@ -15,6 +15,8 @@ from typing import NamedTuple
 from lightning_resilience.diagnosis.collectives import Call, Cause, Operation, Site
 from lightning_resilience.diagnosis.source import depends_on_rank
 from lightning_resilience.diagnosis.stacks import Frame
+from lightning_resilience.watch.arrivals import Arrivals
+from lightning_resilience.watch.device_queue import DeviceQueue
 
 DEPTH = 128
 _RECORD_BYTES = 1024
@@ -34,7 +36,8 @@ class Origin(NamedTuple):
 class Trail:
     """Belongs to the training thread. Others only read it, or count."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, queue: DeviceQueue | None = None) -> None:
+        self.arrivals = Arrivals(queue or DeviceQueue())
         #: How many operations this rank has begun in each group during this Trainer call.
         self.counts: Counter[str] = Counter()
         self.members: dict[str, list[int]] = {}

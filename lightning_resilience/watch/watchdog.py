@@ -27,6 +27,8 @@ TICK = 0.1
 _REMOTE_SILENCE = 1.0
 _STORE_SILENCE = 10.0
 _TIME_TO_STIR = 0.05
+# Asking the device holds the GIL, so a step that is over by then is left alone.
+_TIME_BEFORE_ASKING = 0.3
 
 
 class Concern(NamedTuple):
@@ -70,7 +72,7 @@ class Watchdog:
         self._before_first_beat = own and Heartbeat(own.position._replace(progress=-1), Pulse())
         self._beat = 0
         self._requested: Alarm | None = None
-        self.alarmed = False
+        self.alarmed = self.waits_for_device = False
         self._last_concern = Concern(0, -2, 0, 0, [])
         self._counted_as_overdue = False
         self._store_silence = 0.0
@@ -205,7 +207,8 @@ class Watchdog:
         others = [page.read() for page in self._node.pages.values()] + [p.heartbeat for p in self._peers.values()]
         ahead = collectives == beat.pulse.collectives and any(o and o.pulse.collectives < collectives for o in others)
         blocked = collective_in(frames) is not None
-        waiting = ahead or blocked or self._device_is_busy()
+        self.waits_for_device = self.own.elapsed > _TIME_BEFORE_ASKING and not self.alarmed and self._device_is_busy()
+        waiting = ahead or blocked or self.waits_for_device
         self._beat += 1
         pulse = Pulse(self._beat, beat.position.progress, collectives, waiting, in_debugger(frames), blocked=blocked)
         self.own.advance(Heartbeat(beat.position, pulse), seconds)

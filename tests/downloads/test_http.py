@@ -1,10 +1,13 @@
 import asyncio
+import fcntl
 import os
 import pty
 import random
 import socket
+import struct
 import subprocess
 import sys
+import termios
 import time
 import traceback
 import urllib.request
@@ -210,11 +213,8 @@ def test_a_log_gets_plain_lines(web, capsys, monkeypatch):
 
 def test_a_terminal_gets_a_bar(web):
     screen, terminal = pty.openpty()
-    subprocess.run(
-        [sys.executable, "-c", "import termios; termios.tcsetwinsize(2, (24, 99));" + FETCH, web.url],
-        stderr=terminal,
-        check=True,
-    )
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 99, 0, 0))
+    subprocess.run([sys.executable, "-c", FETCH, web.url], stderr=terminal, check=True)
     shown = os.read(screen, 9999).decode()
     os.close(screen)
     os.close(terminal)

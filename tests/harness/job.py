@@ -63,7 +63,7 @@ class Job:
         self.arguments, self.stdin = options.pop("arguments", ["train.py"]), options.pop("stdin", None)
         self.options = options
         folder.mkdir()
-        for helper in ("toy.py", "sharded.py", "victim.py"):
+        for helper in ("toy.py", "sharded.py", "simulated_gpu.py", "victim.py"):
             shutil.copy(_HERE / helper, folder)
         (folder / "train.py").write_text("from toy import *\n" + textwrap.dedent(script).lstrip("\n") + "\n")
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 
@@ -92,6 +93,7 @@ main()
 """
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 can't build its own argument parser there")
 @pytest.mark.parametrize("mode", ["run", "sweep"])
 def test_hydra_keeps_one_working_directory_for_all_ranks_and_attempts(job, unbroken, mode):
     arguments = ["train.py", *["-m"] * (mode == "sweep"), "+epochs=3", "hydra.job.chdir=True"]

@@ -1,6 +1,7 @@
 """What a job leaves on disk, which run it resumes, and what bad input and bad storage do."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -201,6 +202,59 @@ def test_a_save_that_never_ends_is_given_up(job):
     run = job(script, use="callback", faults=[fault("kill", 1, 8)], timeouts={"checkpoint": 2}).run()
     assert (run.status, run.verdicts) == (137, [("killed", [1])])
     assert "saving failed (it took longer than the checkpoint timeout of 2 s)" in run.said
+
+
+STALLS = {
+    "sleeps": "time.sleep(600)",
+    "holds the GIL": "FaultInjector('hold_gil')._inject()",
+}
+
+
+def stalling(how, rank):
+    return f"fit(callbacks=[At('on_save_checkpoint', lambda _: first_time(RANK) and {STALLS[how]}, {rank}, 8)])"
+
+
+@pytest.mark.parametrize("how", STALLS)
+def test_a_save_that_stalls_is_left_to_the_next_rank(job, unbroken, how):
+    run = job(stalling(how, 0), ranks=3, faults=[fault("kill", 2, 8)], stall=3).run()
+    assert (run.results(), run.verdicts, run.batches_redone) == (unbroken(run), [("killed", [2])], 0)
+    assert (run.folder / "happened-0").exists() and "rank 1 saved step 8, so no step is lost" in run.said
+
+
+@pytest.mark.parametrize("how", ["holds the GIL", "sleeps"])
+def test_when_the_only_save_stalls_the_job_restarts_from_its_last_checkpoint(job, unbroken, how):
+    script = stalling(how, 0).replace("fit(", "fit(callback={'every_n_train_steps': 5}, ")
+    run = job(script, faults=[fault("kill", 1, 8)], stall=3).run()
+    assert (run.results(), run.verdicts) == (unbroken(run), [("killed", [1])])
+    assert re.search(r"saving failed \(.*\); the newest checkpoint is of step 5, so 3 steps are lost", run.said)
+
+
+def test_without_an_agent_a_rank_whose_gil_is_held_in_the_save_ends_itself(job):
+    run = job(stalling("holds the GIL", 0), use="callback", faults=[fault("kill", 1, 8)], stall=3).run()
+    assert (run.status, run.verdicts, "in _inject" in run.output) == (1, [("killed", [1])], True)
+
+
+def test_a_slow_save_that_moves_is_not_given_up(job):
+    script = """
+        def slow(trainer):
+            for _ in range(50):
+                time.sleep(0.1), torch.ones(1)
+        fit(callbacks=[At("on_save_checkpoint", slow, step=8)])
+    """
+    run = job(script, use="callback", faults=[fault("kill", 1, 8)], stall=3).run()
+    assert "rank 0 saved step 8" in run.said
+
+
+def test_a_file_server_that_never_answers_does_not_hold_the_recovery_up(job, unbroken):
+    script = """
+        from lightning_resilience.checkpoint.run_folder import RunFolder
+        if RANK == 0 and "LOCAL_RANK" in os.environ and first_time():
+            RunFolder.add_incident = lambda *_: time.sleep(600)
+        fit()
+    """
+    run = job(script, faults=[fault("kill", 1, 8)], stall=2).run()
+    assert "rank 0 gives up its recovery" in run.said and "8 steps are lost" in run.said
+    assert run.results() == unbroken(run)
 
 
 def test_when_the_saver_dies_the_next_rank_saves(job, unbroken):

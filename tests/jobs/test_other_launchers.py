@@ -91,6 +91,37 @@ def test_rank_zero_is_named_on_every_host_when_the_store_goes_with_it(job, kind)
     assert "resuming at step 8" in run.said
 
 
+def test_nccls_signal_to_dump_does_not_outlive_its_attempt(job):
+    script = """
+        def look(trainer):
+            store = torch.distributed.distributed_c10d._get_default_store()._underlying_non_prefix_store
+            record("found", value=store.check(["exception_dump"]))
+            trainer.strategy.barrier()
+            store.set("exception_dump", "0000")
+        fit(callbacks=[At("on_fit_start", look)])
+    """
+    run = job(script, faults=[fault("kill", 1, 8)]).run()
+    assert [event["value"] for event in run.events("found", None)] == [False] * 4
+
+
+def test_torchs_native_log_is_silent_from_the_alarm_until_the_script_goes_on(job):
+    script = """
+        from contextlib import suppress
+        def log_natively(when):
+            print(f"<{when}>", file=sys.stderr, flush=True)
+            with suppress(RuntimeError):  # a connection that times out is logged from C++, with its frames
+                torch.distributed.TCPStore("127.0.0.1", 1, timeout=__import__("datetime").timedelta(seconds=0.05))
+            print(f"</{when}>", file=sys.stderr, flush=True)
+        with suppress(RuntimeError):
+            fit(callbacks=[At("on_save_checkpoint", lambda _: log_natively("saving"), step=3)])
+        fit(max_steps=1)
+        log_natively("later")
+    """
+    run = job(script, use="callback", ranks=1, faults=[fault("raise", 0, 3)]).run()
+    assert "<saving>\n</saving>" in run.output
+    assert "[c10d]" in run.output.partition("<later>")[2]
+
+
 def test_a_lost_host_is_unreachable_and_the_resume_says_what_differs(job):
     run = job(use="callback", launcher="hosts", hosts=[0, 1], faults=[fault("kill", 1, 8)]).run()
     assert run.verdicts == [("unreachable", [1])]

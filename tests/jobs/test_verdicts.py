@@ -83,6 +83,26 @@ def test_a_failed_loader_worker_is_its_ranks_error(job, trouble, phrase):
     assert "raise" not in trouble or run.incidents[0]["line"].startswith("train.py:6 in __getitem__")
 
 
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_a_worker_that_is_not_forked_is_named_with_its_line_and_ends_with_its_rank(job, method):
+    script = f"""
+        class Stuck(Points):
+            def __getitem__(self, index):
+                self.loaded = getattr(self, "loaded", 0) + 1
+                if RANK == 1 and self.loaded == 40:
+                    time.sleep(600)
+                return super().__getitem__(index)
+        class Model(Toy):
+            def train_dataloader(self):
+                return DataLoader(Stuck(), BATCH_SIZE, num_workers=1, multiprocessing_context={method!r})
+        if __name__ == "__main__":
+            fit(Model)
+    """
+    run = job(script, use="callback", timeouts={"train_step": 3}).run()
+    assert run.verdicts == [("hang", [1])]
+    assert run.incidents[0]["line"].startswith("train.py:6 in __getitem__")
+
+
 def test_a_segfault_is_named_with_its_line(job):
     run = job(faults=[fault("segfault", 1, 8)]).run()
     assert (run.status, run.verdicts) == (0, [("killed", [1])])

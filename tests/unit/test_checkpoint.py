@@ -133,6 +133,13 @@ def test_scratch_folders_of_dead_jobs_are_swept_and_live_ones_kept(tmp_path, mon
     assert (live.exists(), dead.exists()) == (True, False)
 
 
+def test_a_key_that_is_written_once_may_be_removed_at_any_moment(tmp_path, monkeypatch):
+    node = Node(tmp_path, {})
+    assert (node.write_once("key", b"first"), node.write_once("key", b"second")) == (b"first", b"first")
+    monkeypatch.setattr(os, "link", lambda _, path: os.unlink(path))
+    assert node.write_once("key", b"third") == b"third"
+
+
 def first_call(command=("/a/train.py",), line=1, fold=0, width=2, run_name=None, **settings):
     identity._calls.clear()
     settings |= {"options": Namespace(a=1), "loss": functools.partial(lambda: 0), "tags": {"a", "b"}}

@@ -26,6 +26,10 @@ def verdict(alarm, changes, world_size=4, **options):
     return judge(Alarm(*alarm), evidence, world_size=world_size, now=0, **options)
 
 
+def on_device(*arrivals):
+    return {rank: {"arrivals": counts, "device_is_busy": True} for rank, counts in enumerate(arrivals)}
+
+
 @pytest.mark.parametrize(
     ("alarm", "changes", "kind", "culprits"),
     [
@@ -38,6 +42,10 @@ def verdict(alarm, changes, world_size=4, **options):
         (("standstill", 0), {0: {"waits_in": None}, 3: BUSY}, "hang", [3]),
         (("standstill", 0), {3: {"collectives": 9}}, "hang", [3]),
         (("standstill", 0), {}, "hang", []),
+        (("standstill", 0), on_device({"0": 7}, {"0": 7}, {"0": 6}, {"0": 7}), "hang", [2]),
+        (("standstill", 0), on_device(*[{"0": 7}] * 4), "hang", []),
+        # Rank 2 is late for rank 0 only because it waits for rank 3.
+        (("standstill", 0), on_device({"a": 5}, {}, {"a": 4, "b": 9}, {"b": 8}), "hang", [3]),
         (("standstill", 0), {2: None, 3: None}, "unreachable", [2, 3]),
         (("error", 0), {0: {"error": LOST_PEER}}, "unknown", []),
     ],

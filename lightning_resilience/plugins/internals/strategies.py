@@ -48,8 +48,7 @@ def fsdp_on(device: torch.device) -> Iterator[None]:
         patches.around(device_mesh, "init_device_mesh", lambda original, _, shape: original("cpu", shape))
         for module in (FSDPStrategy.__module__, FabricFSDPStrategy.__module__):
             patches.around(sys.modules[module], "_get_full_state_dict_context", full_state_dict)
-        wrapper.__init__ = wrap  # type: ignore[method-assign]
-        patches.on_undo(lambda: setattr(wrapper, "__init__", start))
+        patches.replace(wrapper, "__init__", wrap)
     try:
         yield
     finally:

@@ -1,0 +1,48 @@
+"""Flight Recorder's entries as NCCL writes them. A coalesced call has one for each part, and one that closes it."""
+
+import pytest
+
+from lightning_resilience._compat import torch_private
+from lightning_resilience.diagnosis.collectives import Standing
+from lightning_resilience.diagnosis.deadlock import deadlocked_ranks
+from lightning_resilience.watch.collective_log import _recorded
+
+
+def entry(number, name, size=None, *, retired=False):
+    return {
+        "record_id": 0,
+        "process_group": ("0", "default_pg"),
+        "collective_seq_id": number,
+        "profiling_name": f"nccl:{name}",
+        "input_sizes": [[size]] if size else [],
+        "input_dtypes": ["Float"] if size else [],
+        "is_p2p": False,
+        "retired": retired,
+    }
+
+
+def uneven_gather(number, *, retired):
+    parts = [entry(number, "_broadcast_oop", 3), entry(number, "_broadcast_oop", 5), entry(number, "all_reduce", 2)]
+    return [*parts, entry(number, "ALLGATHER_coalesced", retired=retired)]
+
+
+WAITING = entry(2, "all_reduce", 4)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "deadlocked"),
+    [
+        ([*uneven_gather(1, retired=True), WAITING], uneven_gather(1, retired=True), []),
+        (uneven_gather(1, retired=False), uneven_gather(1, retired=False), []),
+        (uneven_gather(1, retired=False), uneven_gather(1, retired=False)[:3], []),
+        # A batch of sends is closed under the number of the collective before it.
+        ([entry(1, "all_reduce", 4, retired=True), entry(1, "coalesced")], [entry(1, "all_reduce", 4)], []),
+        ([*uneven_gather(1, retired=True), WAITING], [*uneven_gather(1, retired=True), entry(2, "barrier")], [0, 1]),
+    ],
+)
+def test_a_coalesced_call_is_one_operation(monkeypatch, first, second, deadlocked):
+    standings = {}
+    for rank, entries in enumerate((first, second)):
+        monkeypatch.setattr(torch_private, "flight_records", lambda entries=entries: {"nccl": entries})
+        standings[rank] = Standing(True, *_recorded(0, {"0": [0, 1]}), {})
+    assert deadlocked_ranks(standings) == deadlocked
