@@ -23,12 +23,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 from torch.utils.data._utils import signal_handling, worker
 
+from lightning_resilience._compat import torch_needs
 from lightning_resilience._compat.differences import set_group_timeout
 from lightning_resilience.patches import Patches
 from lightning_resilience.progress import note_progress
 
 _ONLY_FATAL = 3
-_WORKER_LOOP = worker._worker_loop
+_WORKER_LOOP: Any = getattr(worker, "_worker_loop", None)
 
 
 def collectives_started() -> int:
@@ -68,6 +69,8 @@ def ddp_broadcast() -> tuple[object, str]:
 
 def reduces_next_backward(model: DistributedDataParallel) -> bool:
     """Whether DDP is about to all-reduce gradients in the default group. A communication hook may do anything."""
+    if not torch_needs.SKIPPED_ALL_REDUCE.are_met:
+        return False
     in_world = model.process_group is distributed_c10d.GroupMember.WORLD
     return in_world and model.require_backward_grad_sync and not model._comm_hooks and not model._use_python_reducer
 
@@ -97,7 +100,8 @@ def native_log_level() -> ctypes.c_int | None:
 
 def after_backward_kernels(loss: torch.Tensor, action: Callable[[], None]) -> None:
     """Call `action` at the end of the backward pass, before DDP makes the stream wait for its all-reduces."""
-    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(action))
+    if torch_needs.BACKWARD_MARK.are_met:
+        loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(action))
 
 
 def forget_earlier_errors(store: Any) -> None:
@@ -165,12 +169,14 @@ def report_dead_workers_once(patches: Patches) -> None:
         if sys.exc_info()[1] is None:
             original()
 
-    patches.around(signal_handling, "_error_if_any_worker_fails", check)
+    if torch_needs.LOADER_WORKERS.are_met:
+        patches.around(signal_handling, "_error_if_any_worker_fails", check)
 
 
 def prepare_loader_workers(prepare: Callable[[], None], patches: Patches) -> None:
     """Have each DataLoader worker that is not forked call `prepare` first, which it gets as a pickle."""
-    patches.replace(worker, "_worker_loop", partial(_prepared_worker_loop, prepare))
+    if torch_needs.LOADER_WORKERS.are_met:
+        patches.replace(worker, "_worker_loop", partial(_prepared_worker_loop, prepare))
 
 
 def _prepared_worker_loop(prepare: Callable[[], None], *args: Any, **kwargs: Any) -> None:
@@ -264,11 +270,13 @@ def lay_out_buckets(model: DistributedDataParallel, order: Sequence[torch.Tensor
 
 def reduced_parameters(model: DistributedDataParallel) -> list[torch.Tensor] | None:
     """The parameters in DDP's buckets, or None if `lay_out_buckets` can't serve this model."""
+    if not torch_needs.BUCKET_ORDER.are_met:
+        return None
     parameters, sparse = model._build_params_for_reducer()
     return None if model.static_graph or any(sparse) else list(parameters)
 
 
-def can_skip_indices(loader: object) -> bool:
+def has_indices(loader: object) -> bool:
     return type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
 
 

@@ -115,7 +115,7 @@ class ResilienceCallback(OfOneNamespace, Callback):
         if not is_enabled() or phases.is_watching():  # a Trainer inside another's hook is part of that one's phase
             return
         self._session = None
-        internals.check_private_attributes(trainer)
+        internals.check_private_names(speaks=trainer.is_global_zero)
         settings = self._settings_for(trainer)
         if hook_into_loops := getattr(trainer.strategy, "_hook_into_loops", None):
             hook_into_loops(trainer)

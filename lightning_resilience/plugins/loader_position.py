@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from tqdm import tqdm
 
 from lightning_resilience._compat import torch_private
+from lightning_resilience._compat.torch_needs import SKIPPING_BATCHES
 from lightning_resilience.checkpoint import loader_states, rng
 from lightning_resilience.checkpoint.data_position import Milestones
 from lightning_resilience.patches import Patches
@@ -91,9 +92,9 @@ class LoaderPosition:
             self._milestones.restore(now)
 
     def _can_skip(self) -> bool:
-        if any(self._has_workers) and (self._replay or self._milestones.cycles):
+        if not SKIPPING_BATCHES.are_met or (any(self._has_workers) and (self._replay or self._milestones.cycles)):
             return False
-        return self._fetcher.length is not None and all(map(torch_private.can_skip_indices, self._loaders))
+        return self._fetcher.length is not None and all(map(torch_private.has_indices, self._loaders))
 
     def _by_index(self, batches: int, early: bool) -> None:
         with_workers = [loader for loader, has in zip(self._loaders, self._has_workers, strict=True) if has]
@@ -135,5 +136,5 @@ class LoaderPosition:
                 after = rng.capture(torch.device("cpu"), [])
                 draws, before = before not in (None, after) and not is_cycle, after
         # In the unbroken run the model drew between those batches, so the loader got other numbers.
-        if draws and not all(map(torch_private.can_skip_indices, self._loaders)):
+        if draws and not all(map(torch_private.has_indices, self._loaders)):
             self.differences.append("the loader draws from the same random numbers as the model")

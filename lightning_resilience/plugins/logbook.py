@@ -29,7 +29,10 @@ class Logbook:
 
     def __init__(self, trainer: Trainer, folder: RunFolder, patches: Patches) -> None:
         self._trainer, self._folder, self._patches = trainer, folder, patches
-        self._loggers, self._began = list(trainer.loggers), time.time()
+        self._loggers = [
+            found for found in trainer.loggers if internals.can_continue(found, speaks=trainer.is_global_zero)
+        ]
+        self._began = time.time()
         self._rows = [0] * len(self._loggers)
         self._continued: set[int] = set()
         self._count = 0

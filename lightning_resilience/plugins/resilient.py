@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience._compat.differences import sync_buffers_in_forward
+from lightning_resilience._compat.torch_needs import AGENT, SHARDS
 from lightning_resilience.checkpoint.identity import digest, without_free_options
 from lightning_resilience.console import say
 from lightning_resilience.launch import handover, invocation
@@ -129,7 +130,7 @@ class Resilient(OfOneNamespace, ParallelStrategy):
         """Before any rank is launched: add the callback, check the settings, and hand over to the agent."""
         if not is_enabled():
             return
-        internals.check_private_attributes(trainer)
+        internals.check_private_names(speaks=False)
         if not any(isinstance(callback, ResilienceCallback) for callback in internals.callbacks(trainer)):
             internals.callbacks(trainer).insert(0, ResilienceCallback())
         assert self.cluster_environment is not None
@@ -146,9 +147,9 @@ class Resilient(OfOneNamespace, ParallelStrategy):
         elif (method := internals.start_method(self)) != "popen":
             obstacle = f"start_method={method!r} has a launcher of its own"
         else:
-            obstacle = handover.obstacle()
+            obstacle = handover.obstacle() or (None if AGENT.are_met else AGENT.shortfall)
         if obstacle is None:
-            extra = [f"{__package__}.sharded_checkpoints"] * is_sharded(trainer)
+            extra = [f"{__package__}.sharded_checkpoints"] * (is_sharded(trainer) and SHARDS.are_met)
             ours = extra + [name for name in sys.modules if name.startswith("lightning_resilience.")]
             handover.hand_over(
                 self.num_processes,

@@ -5,6 +5,7 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParalle
 from torch.distributed import get_world_size
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_resilience._compat.torch_needs import SHARDS
 from lightning_resilience.checkpoint import optimizer_shards
 from lightning_resilience.plugins import internals
 
@@ -17,6 +18,8 @@ def why_state_cannot_be_saved(trainer: Trainer, *, is_set_up: bool) -> str | Non
     """Some reasons show only once the model is wrapped and the optimizers are made."""
     strategy = trainer.strategy
     if is_sharded(trainer):
+        if not SHARDS.are_met:
+            return SHARDS.shortfall
         from lightning_resilience._compat.sharding_private import hides_parameters
 
         assert strategy.model is not None

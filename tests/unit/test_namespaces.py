@@ -7,7 +7,6 @@ import sys
 import lightning.pytorch
 import pytest
 import pytorch_lightning
-from lightning.pytorch.demos.boring_classes import BoringModel
 
 import lightning_resilience
 import lightning_resilience.pytorch_lightning
@@ -67,12 +66,3 @@ def test_importing_the_package_after_lightning_fills_the_registry():
         "assert all('resilient_ddp' in pl.strategies.StrategyRegistry for pl in (new, old))"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-def test_a_lightning_without_a_private_attribute_is_refused_at_the_start(tmp_path, monkeypatch):
-    callback = lightning_resilience.ResilienceCallback()
-    trainer = lightning.pytorch.Trainer(callbacks=[callback], default_root_dir=tmp_path, accelerator="cpu", max_steps=1)
-    monkeypatch.delattr(type(trainer.fit_loop.epoch_loop), "_broadcast_sigterm_tensor")
-    with pytest.raises(RuntimeError, match=r"with Lightning 2\.\d.*no Trainer.fit_loop.epoch_loop._broadcast_sigterm"):
-        trainer.fit(BoringModel())
-    assert trainer.global_step == 0

@@ -77,8 +77,8 @@ def is_anothers(identity: dict[str, Any]) -> bool:
 
 def mute_writer(logger: object, patches: Patches) -> None:
     """For what is written through `logger.experiment`."""
-    if isinstance(logger, TensorBoardLogger) and (writer := logger._experiment) is not None:
-        patches.around(writer._get_file_writer(), "add_summary", lambda *_, **__: None)
+    if isinstance(logger, TensorBoardLogger) and (get_writer := getattr(logger._experiment, "_get_file_writer", None)):
+        patches.around(get_writer(), "add_summary", lambda *_, **__: None)
 
 
 def open_files(logger: object, spare_name: Path, patches: Patches, *, continued: bool) -> None:
