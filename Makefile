@@ -1,16 +1,47 @@
-PYTHON ?= python3
 VENV ?= .venv
+# Not the environment's own, even while that is activated, since it is made from this one.
+PYTHON ?= $(firstword $(filter-out $(abspath $(VENV))/%,$(wildcard $(addsuffix /python3,$(subst :, ,$(PATH))))))
 PEER_VENV ?= .venv-nvrx
 BIN := $(VENV)/bin
+# The version of the torch that PYTHON has, if this package supports it. The environment then uses that one.
+OWN_TORCH := $(shell $(PYTHON) -c 'import importlib.metadata as m; v = m.version("torch"); print(v * ([*map(int, v.split(".")[:2])] >= [2, 8]))' 2>/dev/null)
+# Every install names it, so that no other package picks its version.
+PIP_INSTALL := $(BIN)/pip install --quiet torch==$(or $(OWN_TORCH),2.13.0)
+CREATED := $(VENV)/.created-$(word 2,$(shell $(PYTHON) --version))-$(OWN_TORCH)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-long test-hosts test-slurm soak lint bench
+# Python, torch and Lightning, for `make test-matrix`.
+STACK_oldest := 3.10 2.8.0 2.5.5
+STACK_middle := 3.12.1 2.9.1 2.6.1
+STACK_newest := 3.13 2.14.1 2.6.6
+STACK_newest-python := 3.14 2.10.0 2.6.6
+STACKS := oldest middle newest newest-python
+SLICE := tests/unit tests/released tests/jobs/test_verdicts.py tests/jobs/test_desync.py
 
-demo: $(INSTALLED)
+.PHONY: demo test test-long test-hosts test-slurm test-matrix test-slice soak lint bench
+.SECONDARY:
+
+demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 3 -m "not long"
+	$(BIN)/pytest -q -n 3 -m "not long" $(TESTS)
+
+# These need micromamba. `make test-on-oldest` and `make demo-on-newest` run on one stack.
+test-matrix: $(STACKS:%=demo-on-%) $(STACKS:%=test-on-%)
+
+test-slice:
+	$(MAKE) test-on-oldest TESTS="$(SLICE)"
+
+demo-on-%: .matrix/%/bin/python
+	$(MAKE) demo PYTHON=$< VENV=.matrix/$*-venv LIGHTNING=$(word 3,$(STACK_$*))
+
+test-on-%: .matrix/%/bin/python
+	$(MAKE) test PYTHON=$< VENV=.matrix/$*-venv LIGHTNING=$(word 3,$(STACK_$*))
+
+.matrix/%/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.matrix/$* --channel conda-forge \
+		python=$(word 1,$(STACK_$*)) "pytorch=$(word 2,$(STACK_$*))=cpu_*"
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -q -n 3 -m long
@@ -42,12 +73,22 @@ bench: $(INSTALLED) $(PEER_VENV)/.installed
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/logs.py
 
-# torch goes first and pinned, so that no other package picks its version. litData is tested without
-# its torchvision, whose build may not fit that torch.
-$(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+$(CREATED):
+	$(PYTHON) -m venv --clear $(VENV)
+ifneq ($(OWN_TORCH),)
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
+		> "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/own-torch.pth"
+endif
+	$(PIP_INSTALL)
+	touch $@
+
+$(VENV)/.package: $(CREATED) pyproject.toml
+	$(PIP_INSTALL) $(if $(LIGHTNING),lightning==$(LIGHTNING) pytorch-lightning==$(LIGHTNING)) --editable ".[examples]"
+	touch $@
+
+# litData is tested without its torchvision, whose build may not fit that torch.
+$(INSTALLED): $(VENV)/.package
+	$(PIP_INSTALL) --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps litdata
 	touch $@
 

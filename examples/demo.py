@@ -1,5 +1,6 @@
 """Trains `digits.py` twice, unbroken with stock DDP and through two failures with ResilientDDP, and compares."""
 
+import platform
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,8 @@ def train(title, out, flag):
 
 
 def main():
+    device = torch.cuda.get_device_name() if torch.cuda.device_count() else "the CPU"
+    print(f"Python {platform.python_version()} and torch {torch.__version__}, on {device}")
     with tempfile.TemporaryDirectory() as folder:
         unbroken = train("Stock DDP on 2 ranks, with no failure", Path(folder, "stock"), "--stock")
         recovered = train("ResilientDDP on 2 ranks, with a kill and a hang", Path(folder, "resilient"), "--faults")

@@ -1,4 +1,4 @@
-"""Trains a small convolutional network on scikit-learn's handwritten digits, on two ranks.
+"""Trains a small convolutional network on scikit-learn's handwritten digits, on two ranks. It uses a GPU if it can.
 
 With `--faults`, rank 1 is killed at step 50 and rank 0 hangs at step 130. With `--stock`, plain DDP is used.
 """
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
+from gpus import place_ranks
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
@@ -72,8 +73,7 @@ def main():
         # The default deadline would wait two minutes for the hang.
         strategy="ddp" if args.stock else ResilientDDP(timeouts=Timeouts(train_step=5)),
         callbacks=faults if args.faults else [],
-        accelerator="cpu",
-        devices=2,
+        **place_ranks(2),
         max_epochs=4,
         default_root_dir=args.out,
         logger=False,

@@ -65,6 +65,7 @@ class Job:
         folder.mkdir()
         for helper in ("toy.py", "sharded.py", "simulated_gpu.py", "victim.py"):
             shutil.copy(_HERE / helper, folder)
+        shutil.copy(_HERE.parents[1] / "examples/gpus.py", folder)
         (folder / "train.py").write_text("from toy import *\n" + textwrap.dedent(script).lstrip("\n") + "\n")
 
     def environment(self):
