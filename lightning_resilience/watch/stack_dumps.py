@@ -32,6 +32,7 @@ class Pause:
     def begin(self) -> None:
         self._is_wanted = True
         if self._thread == threading.main_thread().ident:  # no other thread runs signal handlers
+            faulthandler.unregister(_DUMP_SIGNAL)  # a dump could crash a rank that has yet to save
             signal.pthread_kill(self._thread, _DUMP_SIGNAL)
 
     def end(self) -> None:
@@ -58,14 +59,15 @@ def enable_dumps(path: Path, is_condemned: Callable[[], bool], patches: Patches)
     patches.on_undo(_report_crashes_on_console if faulthandler.is_enabled() else faulthandler.disable)
     patches.on_undo(lambda: faulthandler.unregister(_DUMP_SIGNAL))
     faulthandler.enable(file)
-    faulthandler.register(_DUMP_SIGNAL, file, chain=True)
+    # Without the GIL, reading the stack of a thread that is running can crash.
+    faulthandler.register(_DUMP_SIGNAL, file, all_threads=False, chain=True)
     return pause
 
 
 def dump_on_request(path: Path) -> None:
     """For the rest of this process's life."""
     with suppress(OSError):
-        faulthandler.register(_DUMP_SIGNAL, os.open(path, os.O_WRONLY | os.O_APPEND))
+        faulthandler.register(_DUMP_SIGNAL, os.open(path, os.O_WRONLY | os.O_APPEND), all_threads=False)
 
 
 def _report_crashes_on_console() -> None:
