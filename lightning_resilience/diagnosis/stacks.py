@@ -3,27 +3,39 @@
 import linecache
 import re
 import sysconfig
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_resilience.redaction import redact
 
 # Matches tracebacks ("line 3, in f") and faulthandler's dumps ("line 3 in f").
 _FRAME_LINE = re.compile(r'^\s*File "(.+)", line (\d+),? in (\S+)', re.MULTILINE)
+# By its folders, since a user's project may be called lightning_resilience too. A rehearsed fault is the user's.
+_OWN_FOLDERS = "|".join(path.parent.name for path in Path(__file__).parents[1].glob("*/__init__.py"))
 _FRAMEWORK = re.compile(
     r"/(torch|torchmetrics|lightning/(pytorch|fabric)|pytorch_lightning|lightning_(fabric|utilities))/"
-    r"|/lightning_resilience/(?!testing\.py)(\w+\.py|(_compat|watch|checkpoint|launch|plugins|sync|artifacts)/)"
+    rf"|/lightning_resilience/(?!(\w+/)?testing\.py)(\w+\.py|({_OWN_FOLDERS})/)"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(pudb|ipdb|_pydevd_bundle)/")
-_OUR_WAITS = {name: name for name in ("barrier", "run_on_rank_zero", "rank_zero_first")} | {
-    "on_finish": "teardown",
-    "_wait_until_all_skip": "a skipped step",
-}
-_WRAPPERS = ("watch/collective_log.py", "watch/pace.py", "plugins/stragglers.py", "_dynamo/eval_frame.py")
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-DEVICE_QUEUE = "the device's queue"
+
+#: For `mark`: a wait for the device, the loop of a wait for other ranks, and a wrapper around torch's own wait.
+DEVICE_QUEUE, WAIT_LOOP, WRAPPER = "the device's queue", "a download", "wrapper"
+_MARKS: dict[tuple[str, str], str] = {}
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def mark(meaning: str) -> Callable[[F], F]:
+    """Tell verdicts what a frame of this function means. Any other text names the wait that the function leads to."""
+
+    def register(function: F) -> F:
+        _MARKS[function.__code__.co_filename, function.__code__.co_name] = meaning
+        return function
+
+    return register
 
 
 class Frame(NamedTuple):
@@ -94,14 +106,18 @@ def collective_in(frames: Sequence[Frame]) -> str | None:
     """The name of the operation in which this stack waits for other ranks, if it does."""
     if not frames:
         return None
-    if any(frame.function == "wait_for_device" for frame in frames[-4:]):
+    marks = [_MARKS.get((frame.file, frame.function)) for frame in frames]
+    if DEVICE_QUEUE in marks[-4:]:
         return DEVICE_QUEUE
-    for depth, frame in enumerate(frames[::-1]):
-        if frame.function == "wait_for_other_ranks" and frame.file.endswith("sync/waiting.py"):
-            callers = [caller.function for caller in frames[: -depth - 1] if "/lightning_resilience/" in caller.file]
-            return next((_OUR_WAITS[name] for name in reversed(callers) if name in _OUR_WAITS), "a download")
+    if WAIT_LOOP in marks:
+        return next(filter(None, marks[: marks.index(WAIT_LOOP)][::-1]), WAIT_LOOP)
     # On a GPU, beginning a collective can block too.
-    file, _, function, _ = next((frame for frame in frames[::-1] if not frame.file.endswith(_WRAPPERS)), frames[-1])
+    calls = [
+        frame
+        for frame, meaning in zip(frames, marks, strict=True)
+        if meaning != WRAPPER and not frame.file.endswith("_dynamo/eval_frame.py")
+    ]
+    file, _, function, _ = (calls or frames)[-1]
     if function == "_engine_run_backward":
         return "backward (all_reduce)"
     if "/torch/nn/parallel/" in file:

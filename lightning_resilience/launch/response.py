@@ -21,7 +21,7 @@ from lightning_resilience.checkpoint.run_folder import RunFolder
 from lightning_resilience.console import say
 from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, describe_exception
 from lightning_resilience.diagnosis.incident import Incident
-from lightning_resilience.diagnosis.stacks import DEVICE_QUEUE, Frame, collective_in
+from lightning_resilience.diagnosis.stacks import DEVICE_QUEUE, Frame, collective_in, mark
 from lightning_resilience.launch.aftermath import Aftermath
 from lightning_resilience.launch.departure import Departure, exit_now
 from lightning_resilience.launch.device_recovery import DeviceRecovery
@@ -119,6 +119,7 @@ class Response:
         # Waiting also keeps the user's handlers from starting collectives that the stuck ranks would answer.
         self._await_departure()
 
+    @mark("teardown")
     def on_finish(self) -> None:
         """Called at the end of a healthy call. Waits for the outcome of an alarm that came just before."""
         self._finishing = True

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience._compat import torch_private
 from lightning_resilience.diagnosis.source import line_of_fresh_tensor
+from lightning_resilience.diagnosis.stacks import mark
 from lightning_resilience.patches import Patches
 from lightning_resilience.sync.waiting import wait_for_other_ranks
 from lightning_resilience.watch.board import Board
@@ -37,6 +38,7 @@ class BackwardCheck:
             self._wait_until_all_skip()
         return result
 
+    @mark("a skipped step")
     def _wait_until_all_skip(self) -> None:
         """That does no harm. If some rank does not skip, this is a deadlock, which the watchdog proves."""
         board, trainer = self._board, self._trainer

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 
 from lightning_resilience._compat import torch_private
 from lightning_resilience.console import say
+from lightning_resilience.diagnosis.stacks import WRAPPER, mark
 from lightning_resilience.diagnosis.straggler import Pace, describe_straggler
 from lightning_resilience.patches import Patches
 from lightning_resilience.plugins import internals
@@ -88,6 +89,7 @@ class Stragglers:
         self._begin("compute")
         return result
 
+    @mark(WRAPPER)
     def _wait(self, original: Callable[..., Any], /, *args: Any) -> Any:
         self._begin("waiting")
         result = original(*args)

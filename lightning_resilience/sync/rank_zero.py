@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from lightning_resilience.diagnosis.stacks import mark
 from lightning_resilience.sync import head_start, relay
 from lightning_resilience.sync import team as teams
 from lightning_resilience.sync.meeting import BarrierError, meet
@@ -21,6 +22,7 @@ _PIECE_BYTES = 4 * 2**20  # the store refuses a value over 8 MB
 _TIME_TO_READ = 60.0
 
 
+@mark("barrier")
 def barrier(name: str, timeout: Duration = STOCK_TIMEOUT) -> None:
     """Wait until every rank has called `barrier` with this name.
 
@@ -44,6 +46,7 @@ def barrier(name: str, timeout: Duration = STOCK_TIMEOUT) -> None:
             _record(label, None)
 
 
+@mark("run_on_rank_zero")
 def run_on_rank_zero(fn: Callable[..., T], /, *args: Any, per_node: bool = False, **kwargs: Any) -> T:
     """Call `fn(*args, **kwargs)` on rank 0 alone. Every rank must make this call, and gets the result or the error.
 
@@ -75,6 +78,7 @@ def run_on_rank_zero(fn: Callable[..., T], /, *args: Any, per_node: bool = False
         return result
 
 
+@mark("rank_zero_first")
 def rank_zero_first(fn: Callable[..., T], /, *args: Any, per_node: bool = False, **kwargs: Any) -> T:
     """Call `fn(*args, **kwargs)` on every rank, but on rank 0 first, so that the others find its cache filled.
 

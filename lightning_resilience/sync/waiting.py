@@ -1,4 +1,4 @@
-"""The loop in which a rank waits for another. A verdict knows it by its name, and does not blame the waiter."""
+"""The loop in which a rank waits for another. A verdict does not blame the waiter."""
 
 import time
 from collections.abc import Callable
@@ -6,11 +6,13 @@ from typing import TypeVar
 
 import tenacity
 
+from lightning_resilience.diagnosis.stacks import WAIT_LOOP, mark
 from lightning_resilience.watch.stopwatch import running_time
 
 T = TypeVar("T")
 
 
+@mark(WAIT_LOOP)
 def wait_for_other_ranks(look: Callable[[float], T | None], seconds: float) -> T | None:
     """Call `look` with the time waited until it finds something. None after `seconds`, not counting suspensions."""
     waited = 0.0

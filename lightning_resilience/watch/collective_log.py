@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning_resilience._compat import torch_private
 from lightning_resilience._compat.differences import GROUP_METHODS
 from lightning_resilience.diagnosis.collectives import UNCOUNTED, Operation, Standing
+from lightning_resilience.diagnosis.stacks import WRAPPER, mark
 from lightning_resilience.patches import Patches
 from lightning_resilience.watch.trail import Origin, Trail
 
@@ -27,6 +28,7 @@ def follow_collectives(trail: Trail, locate: Callable[[], Origin], patches: Patc
             noting = _noting(getattr(dist.ProcessGroup, method), trail, locate, name, position)
             patches.replace(dist.ProcessGroup, method, noting)
 
+    @mark(WRAPPER)
     def broadcast_for_ddp(original: Callable[..., Any], group: Any, /, *args: Any) -> Any:
         trail.note(locate(), group.group_name, "DDP's broadcast")
         trail.arrivals.note(group.group_name)
@@ -38,6 +40,7 @@ def follow_collectives(trail: Trail, locate: Callable[[], Origin], patches: Patc
 def _noting(
     original: Callable[..., Any], trail: Trail, locate: Callable[[], Origin], name: str, position: int | None
 ) -> Callable[..., Any]:
+    @mark(WRAPPER)
     def begin(group: Any, *args: Any, **kwargs: Any) -> Any:
         key = group.group_name
         if name in ("send", "recv") and len(args) == 3:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from lightning_resilience._compat.torch_private import computing_on_host
+from lightning_resilience.diagnosis.stacks import DEVICE_QUEUE, mark
 from lightning_resilience.patches import Patches
 from lightning_resilience.progress import note_progress
 
@@ -166,7 +167,7 @@ def queue_of(device: torch.device, patches: Patches) -> DeviceQueue:
     return CudaQueue(device, patches) if device.type == "cuda" else DeviceQueue()
 
 
+@mark(DEVICE_QUEUE)
 def wait_for_device(event: Event | None) -> None:
-    """A verdict knows this function by its name, and does not blame a rank for waiting in it."""
     if event is not None:
         event.synchronize()

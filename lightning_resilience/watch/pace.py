@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
+from lightning_resilience.diagnosis.stacks import WRAPPER, mark
 from lightning_resilience.patches import Patches
 from lightning_resilience.watch.device_queue import DeviceQueue
 
@@ -52,6 +53,7 @@ class PaceTimer:
     def _count_as_waiting(self, owner: type, name: str, patches: Patches) -> None:
         original = getattr(owner, name)
 
+        @mark(WRAPPER)
         def wait(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != self._thread or not self._steps:
                 return original(*args, **kwargs)
