@@ -12,17 +12,17 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from lightning_resilience._util.processes import ProcessId
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.node import Node
+from lightning_resilience.comm.store import StoreLink, connect, host_store
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
 from lightning_resilience.diagnosis.stacks import Frame
-from lightning_resilience.watch.board import Board
+from lightning_resilience.recovery.verdict import agree_on_verdict
+from lightning_resilience.watch.collective_log import CollectiveLog
 from lightning_resilience.watch.deadlines import Deadlines
-from lightning_resilience.watch.inquiry import inquire
-from lightning_resilience.watch.node import Node
 from lightning_resilience.watch.phases import Phases
-from lightning_resilience.watch.processes import ProcessId
-from lightning_resilience.watch.store import StoreLink, connect, host_store
 from lightning_resilience.watch.timeouts import Timeouts
-from lightning_resilience.watch.trail import Trail
 from lightning_resilience.watch.watchdog import TICK, Watchdog
 
 PER_HOST, TICKS = 8, 10
@@ -45,10 +45,12 @@ def simulate(world_size, folder):
         node = Node(path, dict.fromkeys(range(first, first + PER_HOST), ProcessId.of(os.getpid())))
         for rank in node.processes:
             store = Counting(connect("127.0.0.1", server.port), counts, rank)
-            boards.append(Board(rank, world_size, node, "job", StoreLink(lambda store=store: store)))
+            boards.append(ControlStore(rank, world_size, node, "job", StoreLink(lambda store=store: store)))
             Phases(node.pages[rank], Deadlines(Timeouts(), fired={}, restartable=True)).enter("train_step")
             hooks = {"on_tick": bool, "on_concern": bool, "on_alarm": lambda alarm, r=rank: alarms.setdefault(r, alarm)}
-            watchdogs.append(Watchdog(boards[-1], Trail(node.file("trail", rank)), device_is_busy=bool, **hooks))
+            watchdogs.append(
+                Watchdog(boards[-1], CollectiveLog(node.file("trail", rank)), device_is_busy=bool, **hooks)
+            )
 
     def tick():
         for watchdog in watchdogs:
@@ -74,13 +76,13 @@ def simulate(world_size, folder):
     tick()
     assert set(alarms.values()) == {Alarm("deadline", culprit)} and len(alarms) == world_size
     evidence = list(map(evidence_of, range(world_size)))
-    for board in boards:
-        board.put_once(f"evidence.{board.rank}", evidence[board.rank].encode())
-    incidents = [inquire(board, alarms[board.rank], evidence[board.rank]).incident for board in boards]
+    for control in boards:
+        control.put_once(f"evidence.{control.rank}", evidence[control.rank].encode())
+    incidents = [agree_on_verdict(control, alarms[control.rank], evidence[control.rank]).incident for control in boards]
     seconds = time.monotonic() - began
     assert {(incident.kind, *incident.culprit_ranks) for incident in incidents} == {("hang", culprit)}
-    for board in boards:
-        board.store.close()
+    for control in boards:
+        control.store.close()
     return load, seconds, incidents[0]
 
 

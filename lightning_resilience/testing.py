@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
 from lightning_resilience.plugins.namespace import OfOneNamespace
 from lightning_resilience.watch.timeouts import Duration, to_seconds
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_resilience.patches import Patches
+from lightning_resilience._util.patches import Patches
 
 #: Each method of a process group, the operation's name, and which argument is the input. A torch has only some.
 GROUP_METHODS = {

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
 
 
 @dataclass(frozen=True, eq=False)

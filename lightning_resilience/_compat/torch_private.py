@@ -25,8 +25,8 @@ from torch.utils.data._utils import signal_handling, worker
 
 from lightning_resilience._compat import torch_needs
 from lightning_resilience._compat.differences import set_group_timeout
-from lightning_resilience.patches import Patches
-from lightning_resilience.progress import note_progress
+from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.progress import note_progress
 
 _ONLY_FATAL = 3
 _WORKER_LOOP: Any = getattr(worker, "_worker_loop", None)

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning_resilience._util.console import say
 from lightning_resilience.artifacts.errors import FetchError
 from lightning_resilience.artifacts.fetch import Role, obtain
 from lightning_resilience.artifacts.request import Request
 from lightning_resilience.artifacts.sink import Cancelled
-from lightning_resilience.console import say
 from lightning_resilience.sync.rank_zero import agree
 
 

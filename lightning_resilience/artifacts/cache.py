@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from lightning_resilience._util.files import cache_root, write_whole
 from lightning_resilience.artifacts.request import Request
-from lightning_resilience.files import cache_root, write_whole
 
 #: The folder for this layout. A release with another layout uses another.
 LAYOUT = "v1"

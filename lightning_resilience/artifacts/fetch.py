@@ -15,16 +15,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lightning_resilience._util.files import cache_root, write_whole
 from lightning_resilience.artifacts.cache import Entry
 from lightning_resilience.artifacts.download import describe_failure, fill
 from lightning_resilience.artifacts.errors import FetchError, remedy_for
 from lightning_resilience.artifacts.lease import Lease
 from lightning_resilience.artifacts.request import CONNECT_TIMEOUT, MAX_UNPACKED_SIZE, READ_TIMEOUT, Request
 from lightning_resilience.artifacts.sink import Cancelled
-from lightning_resilience.files import cache_root, write_whole
-from lightning_resilience.sync import team as teams
+from lightning_resilience.comm.waiting import wait_for_other_ranks
+from lightning_resilience.sync import rank_group
 from lightning_resilience.sync.retries import RETRIES, RETRY_FOR, will_pass
-from lightning_resilience.sync.waiting import wait_for_other_ranks
 from lightning_resilience.watch.deadlines import LONGER_DEFAULTS
 from lightning_resilience.watch.phases import current, phase
 from lightning_resilience.watch.timeouts import Duration
@@ -90,14 +90,14 @@ class Role(NamedTuple):
     @classmethod
     def of_this_process(cls) -> "Role":
         env = os.environ
-        if team := teams.in_call:
-            rank, leads, job = team.board.rank, team.board.rank == team.node_leader, team.board.token
+        if group := rank_group.in_call:
+            rank, leads, job = group.control.rank, group.control.rank == group.node_leader, group.control.token
         else:
             local_rank = int(env.get("LOCAL_RANK") or env.get("SLURM_LOCALID") or 0)
             rank, leads = int(env.get("RANK") or env.get("SLURM_PROCID") or local_rank), local_rank == 0
             names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "SLURM_STEP_ID")
             job = "/".join(env[name] for name in names if name in env) or f"process {os.getpid()}"
-        return cls(rank, 0.0 if rank == 0 or teams.is_alone() else PRECEDENCE * (1 if leads else 2), job)
+        return cls(rank, 0.0 if rank == 0 or rank_group.is_alone() else PRECEDENCE * (1 if leads else 2), job)
 
 
 def obtain(request: Request, role: Role, background: threading.Event | None = None) -> Path:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lightning_resilience.watch.processes import ProcessId, pid_namespace
+from lightning_resilience._util.processes import ProcessId, pid_namespace
 
 _RENEWAL_INTERVAL = 1.0
 #: A lease that has not changed for this long is taken over. Long enough for a network file system's caches.

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
 
 LINE_INTERVAL = 15.0
 

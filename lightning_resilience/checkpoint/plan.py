@@ -1,4 +1,4 @@
-"""Decides which bookmark to save, and on which rank."""
+"""Decides which snapshot to save, and on which rank."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,20 +8,20 @@ _MOST_SAVERS = 3
 
 
 class Offer(NamedTuple):
-    #: The newest bookmark that the rank has taken.
+    #: The newest snapshot that the rank has taken.
     reached: int
-    #: The serial and the step of each bookmark whose weights it holds.
-    holdings: Sequence[Sequence[int]]
-    #: With sharded state: each shard that its host has, and a bookmark at which it does.
+    #: The serial and the step of each snapshot whose weights it holds.
+    held_states: Sequence[Sequence[int]]
+    #: With sharded state: each shard that its host has, and a snapshot at which it does.
     shards: Sequence[Sequence[int]] | None = None
     #: Reading beside a busy device may never end, so such a rank tries last.
     device_is_busy: bool = False
 
 
 class Saver(Protocol):
-    """Turns what the ranks hold at one bookmark into a checkpoint, with no collective.
+    """Turns what the ranks hold at one snapshot into a checkpoint, with no collective.
 
-    `wait` is for a healthy job, whose ranks may still be on their way to that bookmark.
+    `wait` is for a healthy job, whose ranks may still be on their way to that snapshot.
     """
 
     #: How many different shards a checkpoint needs.
@@ -47,19 +47,19 @@ class Plan(NamedTuple):
 
 
 def choose(offers: Mapping[int, Offer], oldest_left: int | None, parts: int = 1) -> Plan | None:
-    """`oldest_left` is the oldest last bookmark among the ranks that are in no state to make an offer."""
+    """`oldest_left` is the oldest last snapshot among the ranks that are in no state to make an offer."""
     reached_by_all = min([offer.reached for offer in offers.values()] + ([] if oldest_left is None else [oldest_left]))
     holders: dict[tuple[int, int], list[int]] = {}
     kept = {(rank, serial) for offer in offers.values() for rank, serial in offer.shards or ()}
     shard_counts = Counter(serial for _, serial in kept)
     for rank, offer in sorted(offers.items(), key=lambda item: (item[1].device_is_busy, item[0])):
-        for serial, step in offer.holdings:
+        for serial, step in offer.held_states:
             if offer.shards is None or shard_counts[serial] == parts:
                 holders.setdefault((serial, step), []).append(rank)
 
-    def merit(bookmark: tuple[int, int]) -> tuple[int, bool, int]:
+    def merit(snapshot: tuple[int, int]) -> tuple[int, bool, int]:
         # Losing no step comes before exactness. Within a step, the nearer to every rank's own state the better.
-        serial, step = bookmark
+        serial, step = snapshot
         return step, serial <= reached_by_all, -abs(serial - reached_by_all)
 
     if not holders:

@@ -1,12 +1,12 @@
-"""Brings every rank's own state at one bookmark to the rank that writes the checkpoint."""
+"""Brings every rank's own state at one snapshot to the rank that writes the checkpoint."""
 
 from collections.abc import Callable
 
-from lightning_resilience import plain
-from lightning_resilience.checkpoint.slots import Slot, Slots
-from lightning_resilience.console import name_ranks
-from lightning_resilience.watch.board import Board, polls
-from lightning_resilience.watch.parcels import receive_parcel, send_parcel
+from lightning_resilience._util import serialization
+from lightning_resilience._util.console import name_ranks
+from lightning_resilience.comm.chunks import receive_chunked, send_chunked
+from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience.state.slots import Slot, Slots
 
 #: The parts of the local state that a provisional record must get right.
 COMPARED_PARTS = ("random numbers", "buffers", "metrics", "logged values")
@@ -15,42 +15,42 @@ _TIME_FOR_SHARDS = 120.0
 
 
 class RankStates:
-    """`wait` is for a healthy job, whose ranks may still be on their way to the bookmark."""
+    """`wait` is for a healthy job, whose ranks may still be on their way to the snapshot."""
 
-    def __init__(self, board: Board, slots: Slots) -> None:
-        self._board, self._slots = board, slots
+    def __init__(self, control: ControlStore, slots: Slots) -> None:
+        self._control, self._slots = control, slots
 
     def send(self, serial: int, *, wait: bool) -> None:
         """One rank of each host passes on the states of all its ranks, dead ones included."""
         for rank, slot in self._on_this_host(serial, wait).items():
-            send_parcel(self._board, f"state.{rank}", str(serial), (slot or Slot(serial, False, b"")).encode())
+            send_chunked(self._control, f"state.{rank}", str(serial), (slot or Slot(serial, False, b"")).encode())
 
     def gather(self, serial: int, *, wait: bool) -> dict[int, Slot]:
-        board, slots = self._board, self._on_this_host(serial, wait)
+        control, slots = self._control, self._on_this_host(serial, wait)
         for _ in polls(self._patience):
-            remote = [rank for rank in range(board.world_size) if rank not in slots]
-            if not remote or board.store is None or board.store.lost:
+            remote = [rank for rank in range(control.world_size) if rank not in slots]
+            if not remote or control.store is None or control.store.lost:
                 break
             for rank in remote:
-                if data := receive_parcel(board, f"state.{rank}", str(serial)):
+                if data := receive_chunked(control, f"state.{rank}", str(serial)):
                     slots[rank] = Slot.decode(data)
         return {rank: slot for rank, slot in slots.items() if slot and slot.state}
 
     def gaps(self, slots: dict[int, Slot]) -> list[str]:
         gaps = []
-        if missing := [rank for rank in range(self._board.world_size) if rank not in slots]:
+        if missing := [rank for rank in range(self._control.world_size) if rank not in slots]:
             gaps.append(f"the random numbers, buffers and metrics of {name_ranks(missing)} were not recorded")
         provisional = [rank for rank, slot in slots.items() if slot.provisional]
-        if provisional and (parts := self._changed_late(slots[self._board.rank])):
+        if provisional and (parts := self._changed_late(slots[self._control.rank])):
             gaps.append(f"the {' and '.join(parts)} of {name_ranks(provisional)} lack the end of the last step")
         return gaps
 
     def _changed_late(self, own: Slot) -> list[str]:
         """What the end of the step changed on this rank, it would have changed on the one that died there."""
-        early = self._slots.read(self._board.rank, own.serial, ("provisional",))
+        early = self._slots.read(self._control.rank, own.serial, ("provisional",))
         if early is None:
             return list(COMPARED_PARTS)
-        before, after = plain.loads(early.state), plain.loads(own.state)
+        before, after = serialization.loads(early.state), serialization.loads(own.state)
         return [part for part in COMPARED_PARTS if before[part] != after[part]]
 
     @property
@@ -59,7 +59,7 @@ class RankStates:
 
     def _on_this_host(self, serial: int, wait: bool) -> dict[int, Slot | None]:
         is_final: Callable[[Slot | None], bool] = self._slots.is_final
-        slots: dict[int, Slot | None] = dict.fromkeys(self._board.node.processes)
+        slots: dict[int, Slot | None] = dict.fromkeys(self._control.node.processes)
         for _ in polls(self._patience if wait else 0):
             slots |= {rank: self._slots.read(rank, serial) for rank, slot in slots.items() if not is_final(slot)}
             if all(map(is_final, slots.values())):

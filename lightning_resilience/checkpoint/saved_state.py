@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_resilience import plain
-from lightning_resilience.checkpoint.bookmarks import Moment
+from lightning_resilience._util import serialization
+from lightning_resilience.state.gate import Moment
 
 KEY = "lightning_resilience"
 FORMAT = 1
@@ -23,7 +23,7 @@ class SavedState(NamedTuple):
     differences: list[str]
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
-        ranks = {rank: plain.unpack(("torch.uint8", (len(data),), data)) for rank, data in self.ranks.items()}
+        ranks = {rank: serialization.unpack(("torch.uint8", (len(data),), data)) for rank, data in self.ranks.items()}
         checkpoint[KEY] = {"format": FORMAT, **self._replace(ranks={})._asdict(), "ranks": ranks}
 
     @classmethod
@@ -35,5 +35,5 @@ class SavedState(NamedTuple):
                 "Upgrade lightning-resilience, or start afresh with ResilienceCallback(resume=False)."
             )
         tensors: dict[int, torch.Tensor] = entry["ranks"]
-        entry["ranks"] = {rank: bytes(plain.pack(tensor)[2]) for rank, tensor in tensors.items()}
+        entry["ranks"] = {rank: bytes(serialization.pack(tensor)[2]) for rank, tensor in tensors.items()}
         return cls(**entry)

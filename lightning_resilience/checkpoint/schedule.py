@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 BUDGET = 0.01
 # Before any failure is seen, one is expected in this time.
 _ASSUMED_TIME_TO_FAILURE = 4 * 3600.0
-_SHORTEST_INTERVAL, _SHORTEST_SNAPSHOT_INTERVAL = 10.0, 1.0
+_SHORTEST_INTERVAL, _SHORTEST_SHARD_COPY_INTERVAL = 10.0, 1.0
 # An evaluation or a download is taken to fail this often.
 _RISK, _LEAST_WORK_AT_RISK = 0.1, 1.0
 # Until a save has been timed.
@@ -34,25 +34,25 @@ class Schedule:
     #: Of the run's earlier attempts.
     failures: int = 0
     seconds_run: float = 0.0
-    #: Whether a killed rank's state is lost back to its last snapshot. Snapshots then get half the budget.
-    takes_snapshots: bool = False
-    snapshot_cost: float = 0.0
+    #: Whether a killed rank's state is lost back to its last shard copy. Snapshots then get half the budget.
+    takes_shard_copies: bool = False
+    shard_copy_cost: float = 0.0
     last_save: float = field(init=False)
-    last_snapshot: float = field(init=False)
+    last_shard_copy: float = field(init=False)
 
     def __post_init__(self) -> None:
-        self.last_save = self.last_snapshot = self.began
+        self.last_save = self.last_shard_copy = self.began
 
     @property
     def _budget(self) -> float:
-        return BUDGET / 2 if self.takes_snapshots else BUDGET
+        return BUDGET / 2 if self.takes_shard_copies else BUDGET
 
-    def wants_snapshot(self, now: float) -> bool:
-        interval = max(self.snapshot_cost / self._budget, _SHORTEST_SNAPSHOT_INTERVAL)
-        return self.takes_snapshots and now - self.last_snapshot >= interval
+    def wants_shard_copy(self, now: float) -> bool:
+        interval = max(self.shard_copy_cost / self._budget, _SHORTEST_SHARD_COPY_INTERVAL)
+        return self.takes_shard_copies and now - self.last_shard_copy >= interval
 
-    def note_snapshot(self, now: float, seconds: float) -> None:
-        self.last_snapshot, self.snapshot_cost = now, seconds
+    def note_shard_copy(self, now: float, seconds: float) -> None:
+        self.last_shard_copy, self.shard_copy_cost = now, seconds
 
     def interval(self, now: float) -> float:
         """Young's optimum between the cost of saves and the work that failures lose, within the budget."""

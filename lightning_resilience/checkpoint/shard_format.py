@@ -12,11 +12,11 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_resilience._compat.sharding_private import StorageInfo
-from lightning_resilience.checkpoint.archive import are_finite
-from lightning_resilience.checkpoint.pieces import Layout, copy_overlap
-from lightning_resilience.checkpoint.sharded_state import Entry, Path
-from lightning_resilience.plain import fingerprints
-from lightning_resilience.progress import note_progress
+from lightning_resilience._util.progress import note_progress
+from lightning_resilience._util.serialization import fingerprints
+from lightning_resilience.runs.archive import are_finite
+from lightning_resilience.state.pieces import Layout, copy_overlap
+from lightning_resilience.state.sharded_state import Entry, Path
 
 METADATA = ".metadata"
 

@@ -1,4 +1,4 @@
-"""Saves a sharded model. Each host copies its ranks' snapshots of one step into one folder, and one rank seals it."""
+"""Saves a sharded model. Each host puts its ranks' shard copies of one step into one folder, which one rank seals."""
 
 import io
 import os
@@ -10,31 +10,32 @@ from typing import Any, BinaryIO
 
 import torch
 
-from lightning_resilience import plain
-from lightning_resilience.checkpoint import folder_archive, shard_format
-from lightning_resilience.checkpoint.bookmarks import Bookmarks, Holding
-from lightning_resilience.checkpoint.checkpoint_files import CheckpointFiles
-from lightning_resilience.checkpoint.names import Checkpoint
+from lightning_resilience._util import serialization
+from lightning_resilience._util.files import PARTIAL_SUFFIX, write_whole
+from lightning_resilience.checkpoint import shard_format
 from lightning_resilience.checkpoint.plan import Offer
 from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.checkpoint.saved_state import SavedState
-from lightning_resilience.checkpoint.sharded_state import Entry
-from lightning_resilience.checkpoint.slots import Slot, Slots
-from lightning_resilience.checkpoint.snapshots import Snapshot, Snapshots
-from lightning_resilience.files import PARTIAL_SUFFIX, write_whole
-from lightning_resilience.watch.board import Board, polls
+from lightning_resilience.checkpoint.shard_copies import ShardCopies, ShardCopy
+from lightning_resilience.comm.chunks import receive_chunked, send_chunked
+from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience.comm.stalls import polls_while_moving
+from lightning_resilience.runs import folder_archive
+from lightning_resilience.runs.checkpoint_files import CheckpointFiles
+from lightning_resilience.runs.names import Checkpoint
+from lightning_resilience.state.gate import HeldState, UpdateGate
+from lightning_resilience.state.sharded_state import Entry
+from lightning_resilience.state.slots import Slot, Slots
 from lightning_resilience.watch.device_queue import DeviceQueue
-from lightning_resilience.watch.parcels import receive_parcel, send_parcel
-from lightning_resilience.watch.stalls import polls_while_moving
 
 META = "meta.pt"
 #: For each rank, the rank whose files hold its part.
 WRITERS = "shard_writers"
-_TIME_FOR_SNAPSHOTS = 120.0
+_TIME_FOR_SHARD_COPIES = 120.0
 _TIME_TO_APPEAR = 10.0
 
-#: This rank's shards at a bookmark whose weights are live, the rest of the checkpoint, and what may be inexact.
-Describe = Callable[[Holding], tuple[Iterator[Entry], dict[str, Any], list[str]]]
+#: This rank's shards at a snapshot whose weights are live, the rest of the checkpoint, and what may be inexact.
+Describe = Callable[[HeldState], tuple[Iterator[Entry], dict[str, Any], list[str]]]
 
 
 def rest_of(rank: int) -> str:
@@ -43,12 +44,12 @@ def rest_of(rank: int) -> str:
 
 
 class ShardedSaver:
-    """`roles` has a number for each rank. A step can be saved if some rank of each role has a snapshot of it."""
+    """`roles` has a number for each rank. A step can be saved if some rank of each role has a shard copy of it."""
 
     def __init__(
         self,
-        board: Board,
-        bookmarks: Bookmarks,
+        control: ControlStore,
+        gate: UpdateGate,
         slots: Slots,
         files: CheckpointFiles,
         queue: DeviceQueue,
@@ -57,61 +58,63 @@ class ShardedSaver:
         alias: str | None,
         time_limit: float,
     ) -> None:
-        self._board, self._bookmarks, self._files, self._describe = board, bookmarks, files, describe
+        self._control, self._gate, self._files, self._describe = control, gate, files, describe
         self._roles, self._alias, self._time_limit, self._queue = roles, alias, time_limit, queue
-        self._states, self._snapshots = RankStates(board, slots), Snapshots(board.node, board.rank)
+        self._states, self._shard_copies = RankStates(control, slots), ShardCopies(control.node, control.rank)
         self.parts = len(set(roles))
 
-    def keep(self, holding: Holding, *, for_rescue: bool = False) -> None:
-        bookmark = holding.bookmark
+    def keep(self, held: HeldState, *, for_emergency: bool = False) -> None:
+        snapshot = held.snapshot
 
         def write(file: BinaryIO) -> dict[str, Any]:
-            entries, rest, differences = self._describe(holding)
+            entries, rest, differences = self._describe(held)
             items, finite = shard_format.write_entries(entries, file)
-            rest = plain.copy_to_host(rest)
-            holding.check_intact()
-            SavedState(bookmark.moment, self._board.world_size, bookmark.shared["loop"], {}, differences).add_to(rest)
+            rest = serialization.copy_to_host(rest)
+            held.check_intact()
+            SavedState(snapshot.moment, self._control.world_size, snapshot.shared["loop"], {}, differences).add_to(rest)
             torch.save(rest, meta := io.BytesIO())
-            return {"items": items, "finite": finite, "meta": meta.getvalue(), "local": bookmark.local}
+            return {"items": items, "finite": finite, "meta": meta.getvalue(), "local": snapshot.local}
 
-        self._snapshots.take(bookmark.serial, bookmark.step, write, for_rescue=for_rescue)
+        self._shard_copies.take(snapshot.serial, snapshot.step, write, for_emergency=for_emergency)
 
     def prepare(self) -> None:
-        with self._bookmarks.reading(self._bookmarks.reached) as holding:
-            if holding and holding.bookmark.serial not in dict(self._snapshots.kept_by(self._board.rank)):
+        with self._gate.reading(self._gate.reached) as held:
+            if held and held.snapshot.serial not in dict(self._shard_copies.kept_by(self._control.rank)):
                 with self._queue.aside():
-                    self.keep(holding, for_rescue=True)
+                    self.keep(held, for_emergency=True)
 
     def offer(self) -> Offer:
-        board, bookmarks, snapshots = self._board, self._bookmarks, self._snapshots
-        kept = {rank: snapshots.kept_by(rank) for rank in board.node.processes}
+        control, gate, shard_copies = self._control, self._gate, self._shard_copies
+        kept = {rank: shard_copies.kept_by(rank) for rank in control.node.processes}
         shards = [(self._roles[rank], serial) for rank, found in kept.items() for serial, _ in found]
-        return Offer(bookmarks.reached, kept[board.rank], shards)
+        return Offer(gate.reached, kept[control.rank], shards)
 
     def send(self, serial: int, *, wait: bool) -> None:
         try:
-            with self._opened(serial, wait) as snapshots:
+            with self._opened(serial, wait) as shard_copies:
                 self._states.send(serial, wait=wait)
-                report: dict[str, Any] = {"parts": self._copy(serial, snapshots)}
+                report: dict[str, Any] = {"parts": self._copy(serial, shard_copies)}
         except OSError as error:
             report = {"error": str(error)}
-        send_parcel(self._board, f"shards.{min(self._board.node.processes)}", str(serial), plain.dumps(report))
+        send_chunked(
+            self._control, f"shards.{min(self._control.node.processes)}", str(serial), serialization.dumps(report)
+        )
 
     def write(self, serial: int, *, wait: bool, exact_only: bool) -> bool:
-        board = self._board
-        with self._opened(serial, wait) as snapshots:
-            own = next((snapshot for snapshot in snapshots if snapshot.rank == board.rank), None)
+        control = self._control
+        with self._opened(serial, wait) as shard_copies:
+            own = next((shard_copy for shard_copy in shard_copies if shard_copy.rank == control.rank), None)
             if own is None:
                 return False
             description = own.description()
-            slots = self._states.gather(serial, wait=wait) | {board.rank: Slot(serial, False, description["local"])}
+            slots = self._states.gather(serial, wait=wait) | {control.rank: Slot(serial, False, description["local"])}
             gaps = self._states.gaps(slots)
             if gaps and exact_only:
                 return False
             try:
-                parts = self._await_other_hosts(serial, self._copy(serial, snapshots))
+                parts = self._await_other_hosts(serial, self._copy(serial, shard_copies))
                 rest = torch.load(io.BytesIO(description["meta"]), weights_only=False, map_location="cpu")
-                saved = SavedState.read(rest, "a snapshot")
+                saved = SavedState.read(rest, "a shard copy")
                 states = {rank: slot.state for rank, slot in sorted(slots.items())}
                 saved._replace(ranks=states, differences=saved.differences + gaps).add_to(rest)
                 self._seal(Checkpoint(serial, own.step, all(part["finite"] for part in parts.values())), parts, rest)
@@ -121,55 +124,55 @@ class ShardedSaver:
         return True
 
     @contextmanager
-    def _opened(self, serial: int, wait: bool) -> Iterator[list[Snapshot]]:
-        """This host's snapshots of that bookmark. In a healthy job some may still be being taken."""
-        ranks = self._board.node.processes
+    def _opened(self, serial: int, wait: bool) -> Iterator[list[ShardCopy]]:
+        """This host's shard copies of that snapshot. In a healthy job some may still be being taken."""
+        ranks = self._control.node.processes
         with ExitStack() as stack:
-            found: dict[int, Snapshot] = {}
-            for _ in polls(_TIME_FOR_SNAPSHOTS if wait else 0):
+            found: dict[int, ShardCopy] = {}
+            for _ in polls(_TIME_FOR_SHARD_COPIES if wait else 0):
                 passed = False
-                for snapshot in [s for rank in ranks if rank not in found for s in self._snapshots.open_all(rank)]:
-                    if snapshot.serial == serial and snapshot.rank not in found:
-                        found[snapshot.rank] = snapshot
-                        stack.enter_context(snapshot.file)
+                for shard_copy in [s for rank in ranks if rank not in found for s in self._shard_copies.open_all(rank)]:
+                    if shard_copy.serial == serial and shard_copy.rank not in found:
+                        found[shard_copy.rank] = shard_copy
+                        stack.enter_context(shard_copy.file)
                     else:
-                        passed = passed or snapshot.serial > serial
-                        snapshot.file.close()
+                        passed = passed or shard_copy.serial > serial
+                        shard_copy.file.close()
                 if len(found) == len(ranks) or passed:
                     break
             yield list(found.values())
 
     def _draft(self, serial: int) -> Path:
-        return self._files.folder / f".step-{serial}.{self._board.token}{PARTIAL_SUFFIX}"
+        return self._files.folder / f".step-{serial}.{self._control.token}{PARTIAL_SUFFIX}"
 
-    def _copy(self, serial: int, snapshots: Sequence[Snapshot]) -> dict[int, dict[str, Any]]:
+    def _copy(self, serial: int, shard_copies: Sequence[ShardCopy]) -> dict[int, dict[str, Any]]:
         """One rank of each role. Another host's replica may be there too, and is dropped at the end."""
         parts = {}
         self._draft(serial).mkdir(parents=True, exist_ok=True)
-        for snapshot in {self._roles[snapshot.rank]: snapshot for snapshot in reversed(snapshots)}.values():
-            description = snapshot.description()
-            snapshot.file.seek(0)
-            with write_whole(self._draft(serial) / shard_format.file_of(snapshot.rank), durable=False) as file:
-                checksum = folder_archive.measure(snapshot.file, file.write, snapshot.described_at)
-            with write_whole(self._draft(serial) / rest_of(snapshot.rank), durable=False) as file:
-                files = {rest_of(snapshot.rank): folder_archive.measure(io.BytesIO(description["meta"]), file.write)}
-            files[shard_format.file_of(snapshot.rank)] = checksum
-            parts[snapshot.rank] = {"items": description["items"], "finite": description["finite"], "files": files}
+        for shard_copy in {self._roles[shard_copy.rank]: shard_copy for shard_copy in reversed(shard_copies)}.values():
+            description = shard_copy.description()
+            shard_copy.file.seek(0)
+            with write_whole(self._draft(serial) / shard_format.file_of(shard_copy.rank), durable=False) as file:
+                checksum = folder_archive.measure(shard_copy.file, file.write, shard_copy.described_at)
+            with write_whole(self._draft(serial) / rest_of(shard_copy.rank), durable=False) as file:
+                files = {rest_of(shard_copy.rank): folder_archive.measure(io.BytesIO(description["meta"]), file.write)}
+            files[shard_format.file_of(shard_copy.rank)] = checksum
+            parts[shard_copy.rank] = {"items": description["items"], "finite": description["finite"], "files": files}
         return parts
 
     def _await_other_hosts(self, serial: int, parts: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
-        board = self._board
-        unheard = [leader for leader in board.leaders if leader not in board.node.processes]
-        for _ in polls_while_moving(board, [f"sending.{leader}" for leader in unheard], self._time_limit):
+        control = self._control
+        unheard = [leader for leader in control.leaders if leader not in control.node.processes]
+        for _ in polls_while_moving(control, [f"sending.{leader}" for leader in unheard], self._time_limit):
             by_role = {self._roles[rank]: rank for rank in sorted(parts, reverse=True)}
             if len(by_role) == self.parts:
                 return {rank: parts[rank] for rank in by_role.values()}
-            if not unheard or board.store is None or board.store.lost:
+            if not unheard or control.store is None or control.store.lost:
                 break
             for leader in unheard[:]:
-                if data := receive_parcel(board, f"shards.{leader}", str(serial)):
+                if data := receive_chunked(control, f"shards.{leader}", str(serial)):
                     unheard.remove(leader)
-                    if "error" in (report := plain.loads(data)):
+                    if "error" in (report := serialization.loads(data)):
                         raise OSError(f"on the host of rank {leader}: {report['error']}")
                     parts = report["parts"] | parts
         raise RuntimeError("some rank's shards did not arrive")

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
+from lightning_resilience._util.console import name_ranks
 from lightning_resilience.cli.run import InputError, clock, find_run
-from lightning_resilience.console import name_ranks
 from lightning_resilience.diagnosis.incident import Incident, read_incidents
 from lightning_resilience.diagnosis.logs.reader import LogReader
 from lightning_resilience.diagnosis.logs.verdict import diagnose

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lightning_resilience import __version__
+from lightning_resilience._util.console import printable
+from lightning_resilience._util.files import write_whole
 from lightning_resilience.cli import explain, report, status
 from lightning_resilience.cli.run import InputError, read_run
-from lightning_resilience.console import printable
 from lightning_resilience.diagnosis.incident import Incident
-from lightning_resilience.files import write_whole
 
 _WATCH_INTERVAL = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

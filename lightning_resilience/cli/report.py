@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_resilience._util.console import printable
 from lightning_resilience.cli.explain import other_ranks
 from lightning_resilience.cli.run import clock, duration
-from lightning_resilience.console import printable
 
 _ACTIVITY_OF = {"train_step": "training", "eval_step": "evaluation", "checkpoint": "saving"}
 _ACTIVITY_OF |= dict.fromkeys(("startup", "setup", "first_step", "loader_start", "resume"), "starting")

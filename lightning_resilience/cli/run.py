@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lightning_resilience.checkpoint.names import checkpoints_among
 from lightning_resilience.diagnosis.incident import read_incidents
+from lightning_resilience.runs.names import checkpoints_among
 
 _FORMAT = 1
 # A live job has reported within this many of its intervals.

@@ -56,7 +56,7 @@ class Call(NamedTuple):
         return cls(Operation(*operation), Site(step, cause, topic, tuple(lines), *rest))
 
 
-class Standing(NamedTuple):
+class WaitState(NamedTuple):
     """A rank's collectives at one moment."""
 
     #: Whether it can't go on before one of `pending` ends.
@@ -70,6 +70,6 @@ class Standing(NamedTuple):
     members: dict[str, list[int]]
 
     @classmethod
-    def decode(cls, fields: Sequence[Any]) -> "Standing":
+    def decode(cls, fields: Sequence[Any]) -> "WaitState":
         blocked, pending, recent, begun, members = fields
         return cls(blocked, [Operation(*o) for o in pending], [Operation(*o) for o in recent], begun, members)

@@ -3,20 +3,20 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from lightning_resilience.diagnosis.collectives import Operation, Standing
+from lightning_resilience.diagnosis.collectives import Operation, WaitState
 
 
-def deadlocked_ranks(standings: Mapping[int, Standing]) -> list[int]:
-    """The standings may be of different moments: counts only grow, so an old one can hide a proof but not fake one."""
-    return sorted(_in_conflict(standings) | _in_cycle(standings))
+def deadlocked_ranks(wait_states: Mapping[int, WaitState]) -> list[int]:
+    """The states may be of different moments: counts only grow, so an old one can hide a proof but not fake one."""
+    return sorted(_in_conflict(wait_states) | _in_cycle(wait_states))
 
 
-def _in_conflict(standings: Mapping[int, Standing]) -> set[int]:
+def _in_conflict(wait_states: Mapping[int, WaitState]) -> set[int]:
     """The ranks that began an operation which some rank waits for, and which is not the same on all of them."""
-    awaited = {operation[:2] for standing in standings.values() for operation in standing.pending}
+    awaited = {operation[:2] for wait_state in wait_states.values() for operation in wait_state.pending}
     versions: dict[tuple[str, int], dict[Operation, set[int]]] = defaultdict(lambda: defaultdict(set))
-    for rank, standing in standings.items():
-        for operation in (*standing.recent, *standing.pending):
+    for rank, wait_state in wait_states.items():
+        for operation in (*wait_state.recent, *wait_state.pending):
             if operation[:2] in awaited:
                 versions[operation.group, operation.number][operation].add(rank)
     ranks: set[int] = set()
@@ -27,20 +27,20 @@ def _in_conflict(standings: Mapping[int, Standing]) -> set[int]:
     return ranks
 
 
-def _in_cycle(standings: Mapping[int, Standing]) -> set[int]:
+def _in_cycle(wait_states: Mapping[int, WaitState]) -> set[int]:
     """The largest set of blocked ranks in which every pending operation lacks a rank of the set.
 
     *Every* one, since a stack does not tell which of several asynchronous operations a rank is blocked on.
     """
-    stuck = {rank for rank, standing in standings.items() if standing.blocked and standing.pending}
+    stuck = {rank for rank, wait_state in wait_states.items() if wait_state.blocked and wait_state.pending}
     while True:
         hopeless: dict[tuple[str, int], bool] = {}
-        for standing in map(standings.__getitem__, stuck):
-            for group, number, *_ in standing.pending:
+        for wait_state in map(wait_states.__getitem__, stuck):
+            for group, number, *_ in wait_state.pending:
                 if (group, number) not in hopeless:
-                    members = stuck.intersection(standing.members.get(group, stuck))
-                    hopeless[group, number] = any(standings[rank].begun.get(group, 0) < number for rank in members)
-        remaining = {r for r in stuck if all(hopeless[o.group, o.number] for o in standings[r].pending)}
+                    members = stuck.intersection(wait_state.members.get(group, stuck))
+                    hopeless[group, number] = any(wait_states[rank].begun.get(group, 0) < number for rank in members)
+        remaining = {r for r in stuck if all(hopeless[o.group, o.number] for o in wait_states[r].pending)}
         if remaining == stuck:
             return stuck
         stuck = remaining

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_resilience.console import name_ranks
+from lightning_resilience._util.console import name_ranks
 from lightning_resilience.diagnosis.collectives import Call, Cause, Site
 from lightning_resilience.diagnosis.deadlock import deadlocked_ranks
 from lightning_resilience.diagnosis.evidence import Evidence
@@ -98,12 +98,12 @@ def _at_one_site(involved: Sequence[Evidence], site: Site) -> Desync:
 
 
 def _deadlocked(evidence: Sequence[Evidence]) -> list[Evidence]:
-    ranks = set(deadlocked_ranks({rank.rank: rank.standing for rank in evidence if rank.standing}))
+    ranks = set(deadlocked_ranks({rank.rank: rank.wait_state for rank in evidence if rank.wait_state}))
     return [rank for rank in evidence if rank.rank in ranks]
 
 
 def _aborted(evidence: Sequence[Evidence]) -> list[Evidence]:
-    """gloo aborts a process that receives more than it expects. Its trail outlives it, and Flight Recorder does not."""
+    """gloo aborts a process that receives more than it expects. Our log outlives it, and Flight Recorder does not."""
     for dead in evidence:
         if dead.condition == "exited" and dead.exit_status in (-signal.SIGABRT, None) and dead.calls:
             last = dead.calls[-1].operation
@@ -167,7 +167,7 @@ def _waiting_groups(involved: Sequence[Evidence]) -> dict[tuple[str, tuple[str, 
     groups = defaultdict(list)
     for rank in involved:
         call = rank.calls[-1] if rank.calls else None
-        pending = rank.standing.pending if rank.standing else ()
+        pending = rank.wait_state.pending if rank.wait_state else ()
         operation = pending[0] if pending else call and call.operation
         if _has_left(rank):
             state, call = "left the Trainer call", None

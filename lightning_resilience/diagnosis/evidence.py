@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal, NamedTuple
 
-from lightning_resilience.diagnosis.collectives import Call, Standing
+from lightning_resilience._util.redaction import redact
+from lightning_resilience.diagnosis.collectives import Call, WaitState
 from lightning_resilience.diagnosis.stacks import Frame, parse_traceback, waits_for_loader
-from lightning_resilience.redaction import redact
 
 # The errors that a rank gets because *another* rank is gone or late.
 _LOST_PEER = re.compile(
@@ -55,8 +55,8 @@ class Evidence:
     limit: float = 0.0
     #: The `Timeouts` field whose default set `limit`; empty when the user chose it.
     default_timeout: str = ""
-    #: The newest bookmark that the rank has taken or begun.
-    bookmark: int = -1
+    #: The newest snapshot that the rank has taken or begun.
+    snapshot: int = -1
     #: How many operations it has started in the default process group.
     collectives: int = 0
     waits_in: str | None = None
@@ -68,7 +68,7 @@ class Evidence:
     signal: int | None = None
     #: Its latest collectives, oldest first.
     calls: tuple[Call, ...] = ()
-    standing: Standing | None = None
+    wait_state: WaitState | None = None
     logged_keys: Sequence[str] = ()
     device_is_busy: bool = False
     #: How many of each group's collectives its GPU has come to. The host's count runs ahead of that.
@@ -88,7 +88,7 @@ class Evidence:
         fields["frames"] = tuple(Frame(*frame) for frame in fields["frames"])
         fields["error"] = fields["error"] and Error(**fields["error"])
         fields["calls"] = tuple(map(Call.decode, fields["calls"]))
-        fields["standing"] = fields["standing"] and Standing.decode(fields["standing"])
+        fields["wait_state"] = fields["wait_state"] and WaitState.decode(fields["wait_state"])
         return cls(**fields)
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning_resilience.console import name_ranks
+from lightning_resilience._util.console import name_ranks
 from lightning_resilience.diagnosis.desync import Desync, find_desync
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
 from lightning_resilience.diagnosis.incident import Incident, Kind

@@ -18,23 +18,23 @@ from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent
 from torch.distributed.elastic.events import Event, EventSource
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from lightning_resilience.checkpoint.run_folder import RunFolder
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
+from lightning_resilience._util.processes import ProcessId
+from lightning_resilience.comm.control_store import polls
+from lightning_resilience.comm.node import make_scratch
+from lightning_resilience.comm.store import host_store
 from lightning_resilience.launch import fork_server, seeds
 from lightning_resilience.launch.attempt import Attempt
-from lightning_resilience.launch.ending import SHORT_GRACE, Ending
 from lightning_resilience.launch.fork_server import ForkServer
 from lightning_resilience.launch.handover import Job
+from lightning_resilience.launch.launcher import SAME_COMMAND, AgentLauncher
 from lightning_resilience.launch.other_nodes import OtherNodes
 from lightning_resilience.launch.rank import RankSpec, run_rank
 from lightning_resilience.launch.restarts import RestartPolicy
+from lightning_resilience.launch.result import SHORT_GRACE, AttemptResult
 from lightning_resilience.launch.signals import ECHO_SECONDS, INTERRUPTED_TWICE
-from lightning_resilience.launch.supervisor import SAME_COMMAND, AgentLink
-from lightning_resilience.watch.board import polls
+from lightning_resilience.runs.run_folder import RunFolder
 from lightning_resilience.watch.deadlines import STOCK_TIMEOUT
-from lightning_resilience.watch.node import make_scratch
-from lightning_resilience.watch.processes import ProcessId
-from lightning_resilience.watch.store import host_store
 
 _LOOPBACK = "127.0.0.1"
 _MONITOR_INTERVAL = 0.02
@@ -92,7 +92,9 @@ class Agent(SimpleElasticAgent):
         shutil.rmtree(self._scratch / f"attempt-{self._attempts}", ignore_errors=True)
         self._attempts += 1
         job, world_size = self._job, self._job.ranks * self._job.nodes
-        link = AgentLink(self._scratch / f"attempt-{self._attempts}", self._address, world_size, job.node * job.ranks)
+        link = AgentLauncher(
+            self._scratch / f"attempt-{self._attempts}", self._address, world_size, job.node * job.ranks
+        )
         if self._others:
             self._others.close()
         self._others = OtherNodes(self._address, job.node, job.nodes, world_size) if job.nodes > 1 else None
@@ -115,19 +117,19 @@ class Agent(SimpleElasticAgent):
             attempt.end_within(2 * SHORT_GRACE if attempt.stopping else 0.0)
         if not attempt.is_over(exits):
             return RunResult(WorkerState.HEALTHY)
-        if attempt.ending is None and self._given_up:
+        if attempt.result is None and self._given_up:
             self._server.end_all()
             say(f"node {self._given_up[0]} has ended the job. Its console says why.")
             return self._finish(self._given_up[1])
-        if attempt.ending is None:
+        if attempt.result is None:
             return self._finish(self._status_without_incident(attempt))
         seeds.keep(self._job.seeds_file, self._seeds)
         self._terminated = self._terminated or attempt.link.was_asked_to_stop()
         self._server.end_all()  # first, so that nothing is printed after the verdict
-        if self._should_restart(attempt.ending):
+        if self._should_restart(attempt.result):
             self._remaining_restarts = 1
             return RunResult(WorkerState.FAILED)
-        incident = attempt.ending.incident
+        incident = attempt.result.incident
         own_status = attempt.exits.get(incident.culprit_ranks[0], 0) if incident.kind == "exception" else 0
         return self._finish(128 + signal.SIGTERM if self._terminated else max(own_status, 0) or incident.exit_status)
 
@@ -154,20 +156,20 @@ class Agent(SimpleElasticAgent):
             self._interrupted_at = None
         return self._interrupted_at is not None
 
-    def _should_restart(self, ending: Ending) -> bool:
-        resumable = SAME_COMMAND if ending.saved_step is not None else ""
-        if ending.incident.kind == "preempted":
+    def _should_restart(self, result: AttemptResult) -> bool:
+        resumable = SAME_COMMAND if result.saved_step is not None else ""
+        if result.incident.kind == "preempted":
             if resumable:
                 say(resumable)
             return False
         if self._terminated or self._recently_interrupted():
             restart, decision = False, f"The job was asked to stop. {resumable}"
         else:
-            restart, decision = self._policy.decide(ending.failure)
+            restart, decision = self._policy.decide(result.failure)
         if not restart:
-            say(*ending.last_words(decision))
+            say(*result.last_words(decision))
         else:
-            say(*([] if ending.announced else [*ending.incident.headline(), ending.saved]), decision)
+            say(*([] if result.announced else [*result.incident.headline(), result.saved]), decision)
         return restart
 
     def _status_without_incident(self, attempt: Attempt) -> int:

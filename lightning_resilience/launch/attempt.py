@@ -7,17 +7,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from lightning_resilience.checkpoint.rescue import Outcome
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
+from lightning_resilience._util.processes import ProcessId
+from lightning_resilience.checkpoint.emergency import Outcome
+from lightning_resilience.comm.node import Node
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
 from lightning_resilience.diagnosis.verdict import judge
-from lightning_resilience.launch.ending import SHORT_GRACE, Ending
-from lightning_resilience.launch.other_nodes import OtherNodes, StandIn
-from lightning_resilience.launch.response import record
-from lightning_resilience.launch.supervisor import AgentLink
-from lightning_resilience.watch.inquiry import Finding
-from lightning_resilience.watch.node import Node
-from lightning_resilience.watch.processes import ProcessId
+from lightning_resilience.launch.launcher import AgentLauncher
+from lightning_resilience.launch.other_nodes import NodeProxy, OtherNodes
+from lightning_resilience.launch.result import SHORT_GRACE, AttemptResult
+from lightning_resilience.recovery.handler import record
+from lightning_resilience.recovery.verdict import Finding
 from lightning_resilience.watch.stopwatch import Stopwatch, running_time
 
 # The ranks' own watchdogs know more, so they get this long to act first.
@@ -27,10 +27,10 @@ _HEAD_START = 1.0
 class Attempt:
     """The ranks handle a failure among themselves. The agent steps in only when none of them can."""
 
-    def __init__(self, link: AgentLink, pids: list[int], others: OtherNodes | None) -> None:
+    def __init__(self, link: AgentLauncher, pids: list[int], others: OtherNodes | None) -> None:
         self.link, self.others = link, others
-        self._stand_in: StandIn | None = None
-        self.ending: Ending | None = None
+        self._stand_in: NodeProxy | None = None
+        self.result: AttemptResult | None = None
         #: The ranks that ended by themselves, in the order in which they did.
         self.exits: dict[int, int] = {}
         self._processes = {rank: ProcessId.of(pid) for rank, pid in enumerate(pids, link.first_rank)}
@@ -42,7 +42,7 @@ class Attempt:
 
     @property
     def stopping(self) -> bool:
-        return self.ending is not None or bool(self._node and self._node.read("alarm"))
+        return self.result is not None or bool(self._node and self._node.read("alarm"))
 
     def end_within(self, seconds: float) -> None:
         self._end_by = min(self._end_by, self._clock + seconds)
@@ -52,18 +52,18 @@ class Attempt:
         seconds, self._last_look = running_time(now - self._last_look, 0.0), now
         self._clock += seconds
         self.exits.update((self.link.first_rank + index, status) for index, status in exits.items())
-        self.ending = self.ending or self.link.ending() or self._step_in(seconds)
-        if self.ending:
-            self.end_within(self.ending.grace and self.ending.grace + 2)
+        self.result = self.result or self.link.result() or self._step_in(seconds)
+        if self.result:
+            self.end_within(self.result.grace and self.result.grace + 2)
         elif any(status and self.link.call_of(rank) is None for rank, status in self.exits.items()):
             self.end_within(SHORT_GRACE)  # an error outside a Trainer call; stock DDP is as patient
         if self._stand_in and self._stand_in.is_alive():
             return self._clock >= self._end_by
-        if self._stand_in and not self.ending:  # it has only just ended
+        if self._stand_in and not self.result:  # it has only just ended
             return False
         return len(exits) == len(self._processes) or self._clock >= self._end_by
 
-    def _step_in(self, seconds: float) -> Ending | None:
+    def _step_in(self, seconds: float) -> AttemptResult | None:
         if self._stand_in:
             return self._hear_from(self._stand_in)
         calls = {rank: call for rank in self._processes if (call := self.link.call_of(rank)) is not None}
@@ -89,16 +89,16 @@ class Attempt:
         self._stand_in = self.others.speak_for(self._node, alarm, evidence)
         return None
 
-    def _hear_from(self, stand_in: StandIn) -> Ending | None:
+    def _hear_from(self, stand_in: NodeProxy) -> AttemptResult | None:
         if stand_in.is_alive():
             return None
-        return stand_in.ending._replace(grace=0.0) if stand_in.ending else self._judge_here()
+        return stand_in.result._replace(grace=0.0) if stand_in.result else self._judge_here()
 
     def _look(self, call: int, seconds: float) -> None:
         folder = self.link.call_folder(call)
         if self._node is None or self._node.path != folder:
             self._node, self._stopwatches = None, {}
-            with suppress(FileNotFoundError):  # before the roll call, or after the last rank has left
+            with suppress(FileNotFoundError):  # before the rendezvous, or after the last rank has left
                 self._node = Node(folder, self._processes)
         for rank, page in self._node.pages.items() if self._node else ():
             if heartbeat := page.read():
@@ -124,7 +124,7 @@ class Attempt:
         finding = Finding.decode(data)
         return finding if all(self.exits.get(rank, 1) == 1 for rank in finding.responsive) else None
 
-    def _judge(self, call: int, alarm: Alarm, evidence: list[Evidence]) -> Ending:
+    def _judge(self, call: int, alarm: Alarm, evidence: list[Evidence]) -> AttemptResult:
         folder = self.link.run_folder()
         outcome = Outcome(step=folder.checkpoints.newest_step() if folder else None)
         if finding := self._abandoned_finding():
@@ -136,4 +136,4 @@ class Attempt:
             if folder:
                 record(folder, replace(incident, saved=saved))
         say(*incident.headline(), saved)
-        return Ending(incident, call, str(folder.path) if folder else "", outcome.step, saved, grace=0.0)
+        return AttemptResult(incident, call, str(folder.path) if folder else "", outcome.step, saved, grace=0.0)

@@ -13,10 +13,10 @@ from typing import Any
 
 import psutil
 
-from lightning_resilience.launch.ending import SHORT_GRACE
+from lightning_resilience._util.processes import adopt_orphans, die_with_parent
+from lightning_resilience.comm.control_store import polls
 from lightning_resilience.launch.rank import RankSpec
-from lightning_resilience.watch.board import polls
-from lightning_resilience.watch.processes import adopt_orphans, die_with_parent
+from lightning_resilience.launch.result import SHORT_GRACE
 
 # These reach the whole process group. The server has to outlive them, to clean up.
 _GROUP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}

@@ -1,4 +1,4 @@
-"""What one node's agent has to do with the others. Their ranks meet in the roll call, so agents need no rounds."""
+"""What one node's agent has to do with the others. Their ranks meet in the rendezvous, so agents need no rounds."""
 
 import json
 import threading
@@ -8,14 +8,14 @@ from contextlib import suppress
 from functools import partial
 
 from lightning_resilience.checkpoint.rank_states import RankStates
-from lightning_resilience.checkpoint.slots import Slots
+from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience.comm.node import Node
+from lightning_resilience.comm.stalls import polls_while_moving
+from lightning_resilience.comm.store import StoreLink, connect
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
-from lightning_resilience.launch.ending import Ending
-from lightning_resilience.watch.board import Board, polls
+from lightning_resilience.launch.result import AttemptResult
+from lightning_resilience.state.slots import Slots
 from lightning_resilience.watch.deadlines import STOCK_TIMEOUT
-from lightning_resilience.watch.node import Node
-from lightning_resilience.watch.stalls import polls_while_moving
-from lightning_resilience.watch.store import StoreLink, connect
 
 _TIME_BETWEEN_LOOKS = 0.5
 _TIME_FOR_A_VERDICT = 8.0
@@ -51,38 +51,38 @@ class OtherNodes:
     def close(self) -> None:
         self._store.close()
 
-    def speak_for(self, node: Node, alarm: Alarm, evidence: Sequence[Evidence]) -> "StandIn":
+    def speak_for(self, node: Node, alarm: Alarm, evidence: Sequence[Evidence]) -> "NodeProxy":
         token = (node.read("token") or b"").decode()
         store = StoreLink(partial(connect, *self._address))
-        return StandIn(Board(evidence[0].rank, self._world_size, node, token, store), alarm, evidence)
+        return NodeProxy(ControlStore(evidence[0].rank, self._world_size, node, token, store), alarm, evidence)
 
 
-class StandIn(threading.Thread):
+class NodeProxy(threading.Thread):
     """Gives the evidence and the states of a node on which no rank can, and learns how the attempt ends."""
 
-    def __init__(self, board: Board, alarm: Alarm, evidence: Sequence[Evidence]) -> None:
-        super().__init__(name="resilience-stand-in", daemon=True)
-        self._board, self._alarm, self._evidence = board, alarm, evidence
+    def __init__(self, control: ControlStore, alarm: Alarm, evidence: Sequence[Evidence]) -> None:
+        super().__init__(name="resilience-node-proxy", daemon=True)
+        self._control, self._alarm, self._evidence = control, alarm, evidence
         #: Stays None if no other node gives a verdict.
-        self.ending: Ending | None = None
+        self.result: AttemptResult | None = None
         self.start()
 
     def run(self) -> None:
-        board = self._board
+        control = self._control
         sent: set[str] = set()
-        assert board.store is not None
+        assert control.store is not None
         with suppress(OSError):
             for rank in self._evidence:
-                board.put_once(f"evidence.{rank.rank}", rank.encode())
-            board.put_once("alarm", json.dumps(self._alarm).encode())
-            for waited in polls_while_moving(board, ["recovering"], STOCK_TIMEOUT):
-                found = board.get_many(["finding", "plan-final", "plan-next", "over"])
+                control.put_once(f"evidence.{rank.rank}", rank.encode())
+            control.put_once("alarm", json.dumps(self._alarm).encode())
+            for waited in polls_while_moving(control, ["recovering"], STOCK_TIMEOUT):
+                found = control.get_many(["finding", "plan-final", "plan-next", "over"])
                 for key in found.keys() & {"plan-final", "plan-next"} - sent:
                     sent.add(key)
                     if plan := json.loads(found[key]):
-                        RankStates(board, Slots(board.node, board.rank)).send(plan[0], wait=False)
+                        RankStates(control, Slots(control.node, control.rank)).send(plan[0], wait=False)
                 if "over" in found:
-                    self.ending = Ending.decode(found["over"])
-                if self.ending or board.store.lost or (waited > _TIME_FOR_A_VERDICT and "finding" not in found):
+                    self.result = AttemptResult.decode(found["over"])
+                if self.result or control.store.lost or (waited > _TIME_FOR_A_VERDICT and "finding" not in found):
                     break
-        board.store.close()
+        control.store.close()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_resilience.launch import invocation, supervisor
+from lightning_resilience.launch import invocation, launcher
 from lightning_resilience.launch.handover import Job
 from lightning_resilience.launch.signals import interrupt_once
 
@@ -27,7 +27,7 @@ class RankSpec(NamedTuple):
     #: The same in every attempt, so that an unseeded `random_split` or initialisation comes out the same.
     seed: int
     main_port: int
-    agent: supervisor.AgentLink
+    agent: launcher.AgentLauncher
     signal_mask: set[int] | None = None
 
 
@@ -47,7 +47,7 @@ def run_rank(spec: RankSpec) -> None:
     random.seed(spec.seed)
     np.random.seed(spec.seed)
     torch.manual_seed(spec.seed)
-    supervisor.agent = spec.agent
+    launcher.agent = spec.agent
     invocation.AT_IMPORT = invocation.Invocation(job.arguments, os.getcwd(), job.import_path)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt_once)

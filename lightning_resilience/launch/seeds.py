@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_resilience.files import write_whole
+from lightning_resilience._util.files import write_whole
 
 
 def recall(path: str | None, ranks: int) -> list[int]:

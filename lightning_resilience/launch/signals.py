@@ -7,8 +7,8 @@ import time
 from types import FrameType
 from typing import Any
 
-from lightning_resilience.patches import Patches
-from lightning_resilience.watch.processes import die_with_parent
+from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.processes import die_with_parent
 
 #: The terminal and a launcher that forwards the signal can both deliver one Ctrl-C.
 ECHO_SECONDS = 0.3

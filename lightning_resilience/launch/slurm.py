@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_resilience.checkpoint.run_folder import RunFolder
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
+from lightning_resilience._util.files import write_whole
+from lightning_resilience.comm.store import StoreLink
 from lightning_resilience.diagnosis.incident import Incident
-from lightning_resilience.files import write_whole
-from lightning_resilience.launch.ending import Ending
+from lightning_resilience.launch.launcher import SAME_COMMAND, JobStore, Launcher
 from lightning_resilience.launch.restarts import RestartPolicy
-from lightning_resilience.launch.supervisor import SAME_COMMAND, Pins, Supervisor
-from lightning_resilience.watch.store import StoreLink
+from lightning_resilience.launch.result import AttemptResult
+from lightning_resilience.runs.run_folder import RunFolder
 
 #: A folder that all nodes share. The batch script runs `srun` again if it finds the file `again` there.
 LOOP_VARIABLE = "LIGHTNING_RESILIENCE_LOOP"
@@ -65,7 +65,7 @@ def _scontrol(*arguments: str) -> str:
     return done.stdout
 
 
-class _PinFiles:
+class _JobFiles:
     lost = False
 
     def __init__(self, folder: Path) -> None:
@@ -83,7 +83,7 @@ class _PinFiles:
         return self._folder / key.replace("/", "-")
 
 
-class Slurm(Supervisor):
+class Slurm(Launcher):
     def __init__(self, settings: SlurmSettings) -> None:
         self._settings = settings
         self.stop_signal = settings.requeue_signal
@@ -92,8 +92,8 @@ class Slurm(Supervisor):
         self.restarts = self.remembers = self._loop is not None
         self._call = 0
 
-    def pins(self, store: StoreLink | None) -> Pins | None:
-        return _PinFiles(self._loop) if self._loop else None
+    def job_store(self, store: StoreLink | None) -> JobStore | None:
+        return _JobFiles(self._loop) if self._loop else None
 
     def enter_call(self, rank: int, call: int) -> None:
         self._call = call
@@ -102,38 +102,40 @@ class Slurm(Supervisor):
         """Decide now on a failure that leaves no rank to decide."""
         if rank == 0:
             unknown = Incident("killed", [], "unknown", 0, "every rank died", time.time())
-            self._decide(Ending(unknown, self._call, str(folder.path), folder.checkpoints.newest_step(), ""))
+            self._decide(AttemptResult(unknown, self._call, str(folder.path), folder.checkpoints.newest_step(), ""))
 
     def finish_call(self, rank: int) -> None:
         if self._loop and rank == 0:
-            for name in ("again", self._own_ending):
+            for name in ("again", self._own_result):
                 (self._loop / name).unlink(missing_ok=True)
 
-    def say_last_words(self, ending: Ending, store: StoreLink | None) -> None:
-        if ending.incident.kind == "preempted":
+    def say_last_words(self, result: AttemptResult, store: StoreLink | None) -> None:
+        if result.incident.kind == "preempted":
             self.finish_call(0)
-            if not self._requeue(ending.incident.exit_status - 128) and ending.saved_step is not None:
+            if not self._requeue(result.incident.exit_status - 128) and result.saved_step is not None:
                 say(SAME_COMMAND)
-        elif (decision := self._decide(ending)) is None:
-            super().say_last_words(ending, store)
+        elif (decision := self._decide(result)) is None:
+            super().say_last_words(result, store)
         elif decision[0]:
-            say(*([] if ending.announced else [*ending.incident.headline(), ending.saved]), decision[1])
+            say(*([] if result.announced else [*result.incident.headline(), result.saved]), decision[1])
         else:
-            say(*ending.last_words(decision[1]))
+            say(*result.last_words(decision[1]))
 
     @property
-    def _own_ending(self) -> str:
+    def _own_result(self) -> str:
         requeues, step = (int(os.environ.get(f"SLURM_{name}", 0)) for name in ("RESTART_COUNT", "STEP_ID"))
         return f"ending-{requeues:06d}-{step:09d}"
 
-    def _decide(self, ending: Ending) -> tuple[bool, str] | None:
+    def _decide(self, result: AttemptResult) -> tuple[bool, str] | None:
         """No process lasts from one `srun` to the next, so the policy is played through from the files."""
         if self._loop is None:
             return None
-        files = _PinFiles(self._loop)
-        files.put(self._own_ending, ending.encode())
+        files = _JobFiles(self._loop)
+        files.put(self._own_result, result.encode())
         policy = RestartPolicy(self._settings.max_restarts, lambda run: RunFolder(Path(run)).is_finished_here())
-        decisions = [policy.decide(Ending.decode(p.read_bytes()).failure) for p in sorted(self._loop.glob("ending-*"))]
+        decisions = [
+            policy.decide(AttemptResult.decode(p.read_bytes()).failure) for p in sorted(self._loop.glob("ending-*"))
+        ]
         if decisions[-1][0]:
             files.put("again", b"")
         else:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_resilience.launch.membership import introduce_rank_zero
-from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.namespace import OfOneNamespace
-from lightning_resilience.plugins.session import Session
 from lightning_resilience.plugins.settings import Settings, read_time
+from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.runtime import Runtime
 from lightning_resilience.watch import phases
 from lightning_resilience.watch.timeouts import Duration, Timeouts, check_timeouts, merge
 
@@ -52,6 +52,8 @@ class ResilienceCallback(OfOneNamespace, Callback):
         on_incident: Called as the method of that name is.
     """
 
+    _runtime: Runtime | None = None  # an earlier release's pickle lacks it
+
     def __init__(
         self,
         dirpath: str | os.PathLike[str] | None = None,
@@ -81,12 +83,12 @@ class ResilienceCallback(OfOneNamespace, Callback):
         self._on_incident = on_incident
         self._artifacts = _check_artifacts(artifacts)
         self._prefetches: list[Prefetch] = []
-        self._session: Session | None = None
+        self._runtime = None
         self._log: Any = None
         introduce_rank_zero()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None, "_prefetches": []}
+        return vars(self) | {"_runtime": None, "_prefetches": []}
 
     @property
     def log(self) -> Any:
@@ -114,14 +116,14 @@ class ResilienceCallback(OfOneNamespace, Callback):
     def _begin(self, trainer: Trainer) -> None:
         if not is_enabled() or phases.is_watching():  # a Trainer inside another's hook is part of that one's phase
             return
-        self._session = None
+        self._runtime = None
         internals.check_private_names(speaks=trainer.is_global_zero)
         settings = self._settings_for(trainer)
         if hook_into_loops := getattr(trainer.strategy, "_hook_into_loops", None):
             hook_into_loops(trainer)
         # First, so that on an error we have saved before another callback starts a collective.
         internals.callbacks(trainer).sort(key=lambda callback: callback is not self)
-        self._session = Session(trainer, settings, self.on_incident)
+        self._runtime = Runtime(trainer, settings, self.on_incident)
         if trainer.local_rank == 0:
             self._prefetches = [artifact._prefetch() for artifact in self._artifacts]
 
@@ -132,38 +134,38 @@ class ResilienceCallback(OfOneNamespace, Callback):
                 raise prefetch.fatal
 
     @property
-    def _open_session(self) -> Session | None:
-        return self._session if self._session is not None and self._session.is_open else None
+    def _open_runtime(self) -> Runtime | None:
+        return self._runtime if self._runtime is not None and self._runtime.is_open else None
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        if session := self._open_session:
-            session.phase_hooks.on_train_batch_start()
-            if session.recorder:
-                session.recorder.on_train_batch_start()
+        if runtime := self._open_runtime:
+            runtime.phase_tracker.on_train_batch_start()
+            if runtime.recorder:
+                runtime.recorder.on_train_batch_start()
             self._raise_for_lost_artifacts()
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:
-        if (session := self._open_session) and session.recorder:
-            session.recorder.on_before_backward()
+        if (runtime := self._open_runtime) and runtime.recorder:
+            runtime.recorder.on_before_backward()
 
     def on_after_backward(self, *_: Any, **__: Any) -> None:
-        if (session := self._open_session) and session.recorder:
-            session.recorder.on_after_backward()
+        if (runtime := self._open_runtime) and runtime.recorder:
+            runtime.recorder.on_after_backward()
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        if session := self._open_session:
-            if not (session.recorder and session.recorder.state.queue.runs_behind):  # then it is only queued
-                session.phase_hooks.on_train_batch_end()
-            if session.recorder:
-                session.recorder.on_train_batch_end()
+        if runtime := self._open_runtime:
+            if not (runtime.recorder and runtime.recorder.state.queue.runs_behind):  # then it is only queued
+                runtime.phase_tracker.on_train_batch_end()
+            if runtime.recorder:
+                runtime.recorder.on_train_batch_end()
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        if session := self._open_session:
-            session.phase_hooks.on_evaluation_batch_start()
+        if runtime := self._open_runtime:
+            runtime.phase_tracker.on_evaluation_batch_start()
             self._raise_for_lost_artifacts()
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if session := self._open_session:
-            session.fail(exception)
+        if runtime := self._open_runtime:
+            runtime.fail(exception)

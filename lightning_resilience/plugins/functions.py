@@ -8,12 +8,12 @@ from torch.utils.data import get_worker_info
 
 from lightning_resilience._compat.torch_private import is_distributed
 from lightning_resilience.artifacts.artifact import Artifact
-from lightning_resilience.launch import supervisor
-from lightning_resilience.launch.membership import Place, assemble_team
-from lightning_resilience.sync import team
+from lightning_resilience.launch import launcher
+from lightning_resilience.launch.membership import Place, assemble_group
+from lightning_resilience.sync import rank_group
 from lightning_resilience.sync.meeting import BarrierError
+from lightning_resilience.sync.rank_group import RankGroup
 from lightning_resilience.sync.rank_zero import barrier, rank_zero_first, run_on_rank_zero
-from lightning_resilience.sync.team import Team
 
 __all__ = ["Artifact", "BarrierError", "barrier", "rank_zero_first", "run_on_rank_zero"]
 
@@ -23,8 +23,8 @@ def _place() -> Place | None:
     address = env.get("MASTER_ADDR", "127.0.0.1"), int(env.get("MASTER_PORT", 0))
     if is_distributed():
         return Place(dist.get_rank(), dist.get_world_size(), address)
-    if supervisor.agent:
-        return Place(supervisor.agent.first_rank + int(env["LOCAL_RANK"]), supervisor.agent.world_size, address)
+    if launcher.agent:
+        return Place(launcher.agent.first_rank + int(env["LOCAL_RANK"]), launcher.agent.world_size, address)
     if "RANK" not in env and SLURMEnvironment.detect():
         slurm = SLURMEnvironment()
         if "SLURM_STEP_ID" in env:  # the batch script itself has the same variables, but is one process
@@ -36,9 +36,9 @@ def _place() -> Place | None:
     return None
 
 
-def _find_team(name: str, seconds: float) -> Team | None:
+def _find_group(name: str, seconds: float) -> RankGroup | None:
     place = None if get_worker_info() else _place()
-    return assemble_team(place, name, seconds) if place and place.world_size > 1 else None
+    return assemble_group(place, name, seconds) if place and place.world_size > 1 else None
 
 
-team.find_outside_call = _find_team
+rank_group.find_outside_call = _find_group

@@ -14,17 +14,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience._compat.differences import sync_buffers_in_forward
 from lightning_resilience._compat.torch_needs import AGENT, SHARDS
-from lightning_resilience.checkpoint.identity import digest, without_free_options
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
+from lightning_resilience._util.patches import Patches
 from lightning_resilience.launch import handover, invocation
-from lightning_resilience.patches import Patches
-from lightning_resilience.plugins import internals, registry  # noqa: F401 (fills the registry)
+from lightning_resilience.plugins import registry  # noqa: F401 (fills the registry)
 from lightning_resilience.plugins.callback import ResilienceCallback, is_enabled
 from lightning_resilience.plugins.namespace import OfOneNamespace
-from lightning_resilience.plugins.ways_to_save import is_sharded
+from lightning_resilience.runs.identity import digest, without_free_options
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy, choose_policy
 from lightning_resilience.sync.buffers import BufferSyncer
 from lightning_resilience.sync.uneven import UnevenPolicy, check_policy
+from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.ways_to_save import is_sharded
 from lightning_resilience.watch import phases
 from lightning_resilience.watch.lone_save import hinting_if_alone
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts
@@ -149,7 +150,9 @@ class Resilient(OfOneNamespace, ParallelStrategy):
         else:
             obstacle = handover.obstacle() or (None if AGENT.are_met else AGENT.shortfall)
         if obstacle is None:
-            extra = [f"{__package__}.sharded_checkpoints"] * (is_sharded(trainer) and SHARDS.are_met)
+            extra = [internals.__name__.replace("internals", "sharded_checkpoints")] * (
+                is_sharded(trainer) and SHARDS.are_met
+            )
             ours = extra + [name for name in sys.modules if name.startswith("lightning_resilience.")]
             handover.hand_over(
                 self.num_processes,

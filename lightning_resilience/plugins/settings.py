@@ -8,9 +8,9 @@ from datetime import datetime
 
 from lightning.pytorch import Trainer
 
-from lightning_resilience.checkpoint.identity import check_run_name, digest
-from lightning_resilience.checkpoint.storage import Root, check_writable
-from lightning_resilience.files import cache_root
+from lightning_resilience._util.files import cache_root
+from lightning_resilience.runs.identity import check_run_name, digest
+from lightning_resilience.runs.storage import Root, check_writable
 from lightning_resilience.watch.timeouts import Duration, Timeouts, to_seconds
 
 

@@ -7,10 +7,10 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_resilience.plugins import internals
 from lightning_resilience.plugins.resilient import Resilient
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy
 from lightning_resilience.sync.uneven import UnevenPolicy
+from lightning_resilience.trainer import internals
 from lightning_resilience.watch.timeouts import Timeouts
 
 

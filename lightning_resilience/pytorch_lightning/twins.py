@@ -13,6 +13,7 @@ _TWINS = {
     "lightning.pytorch": "pytorch_lightning",
     "lightning.fabric": "lightning_fabric",
     "lightning_resilience.plugins": f"{__package__}.plugins",
+    "lightning_resilience.trainer": f"{__package__}.trainer",
     "lightning_resilience.testing": f"{__package__}.testing",
 }
 

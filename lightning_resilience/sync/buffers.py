@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributed import ReduceOp, get_rank
 
 from lightning_resilience._compat.torch_private import own_buffers
-from lightning_resilience.console import say
-from lightning_resilience.plain import fingerprints, is_ordinary
+from lightning_resilience._util.console import say
+from lightning_resilience._util.serialization import fingerprints, is_ordinary
 from lightning_resilience.sync import buffer_transfer as transfer
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy
 

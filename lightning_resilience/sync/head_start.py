@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import suppress
 from typing import IO, Any
 
-from lightning_resilience import plain
+from lightning_resilience._util import serialization
 
 _VARIABLE = "LIGHTNING_RESILIENCE_HEAD_START"
 # A process that never launches others must not fill the disk.
@@ -25,7 +25,7 @@ def record(name: str, outcome: object) -> None:
     with suppress(OSError):
         _log = _log or tempfile.NamedTemporaryFile(prefix="lightning-resilience-", buffering=0)  # noqa: SIM115
         os.environ[_VARIABLE] = _log.name
-        _log.write(plain.dumps((name, outcome)))
+        _log.write(serialization.dumps((name, outcome)))
         _records += 1
 
 
@@ -37,7 +37,7 @@ def replay(name: str) -> tuple[Any] | None:
         if _log is None and os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in os.environ:
             with suppress(KeyError, OSError, EOFError), open(os.environ[_VARIABLE], "rb") as file:
                 while True:
-                    _replay.append(plain.PlainUnpickler(file).load())
+                    _replay.append(serialization.PlainUnpickler(file).load())
     while _replay:  # rank 0 may have made calls that this rank does not
         recorded, outcome = _replay.popleft()
         if recorded == name:

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_resilience.console import name_ranks, say
-from lightning_resilience.sync.team import Team
-from lightning_resilience.sync.waiting import wait_for_other_ranks
-from lightning_resilience.watch import roll_call
+from lightning_resilience._util.console import name_ranks, say
+from lightning_resilience.comm import rendezvous
+from lightning_resilience.comm.waiting import wait_for_other_ranks
+from lightning_resilience.sync.rank_group import RankGroup
 
 _STORE_PATIENCE = 30.0
 _DEADLOCK_AFTER = 5.0
@@ -28,26 +28,26 @@ def gave_up(name: str, missing: Sequence[int], why: str) -> BarrierError:
     return error
 
 
-def meet(team: Team, name: str, seconds: float, note: Any = None) -> dict[int, Any]:
+def meet(group: RankGroup, name: str, seconds: float, note: Any = None) -> dict[int, Any]:
     """Return once all ranks are here, with the notes (JSON data) of those that brought one.
 
     Each rank overwrites one key, and rank 0 one more, so nothing grows with the number of meetings.
     """
-    return _Meeting(team, name, seconds).attend(note)
+    return _Meeting(group, name, seconds).attend(note)
 
 
 class _Meeting:
-    def __init__(self, team: Team, name: str, seconds: float) -> None:
-        self._team, self._board, self._name, self._seconds = team, team.board, name, seconds
-        self._number = team.meetings + 1
+    def __init__(self, group: RankGroup, name: str, seconds: float) -> None:
+        self._group, self._control, self._name, self._seconds = group, group.control, name, seconds
+        self._number = group.meetings + 1
         self._reminders = 0
         self._stuck: dict[int, int] = {}
         self._stuck_since = 0.0
         self._store_last_answered = 0.0
 
     def attend(self, note: Any) -> dict[int, Any]:
-        key = f"arrival.{self._board.rank}"
-        self._board.put(key, json.dumps([self._number, self._name, note, True]).encode())
+        key = f"arrival.{self._control.rank}"
+        self._control.put(key, json.dumps([self._number, self._name, note, True]).encode())
         outcome = None
         try:
             outcome = wait_for_other_ranks(self._look, self._seconds)
@@ -55,14 +55,14 @@ class _Meeting:
                 raise self._timeout()
         finally:
             if outcome is None:  # so that the others don't pass without us, and we can try again
-                self._board.put(key, json.dumps([self._number, self._name, None, False]).encode())
-        self._team.meetings = self._number
+                self._control.put(key, json.dumps([self._number, self._name, None, False]).encode())
+        self._group.meetings = self._number
         if outcome["mismatch"]:
             raise BarrierError(outcome["mismatch"])
         return {int(rank): note for rank, note in outcome["notes"].items()}
 
     def _arrivals(self, *, include_gone: bool = False) -> dict[int, tuple[str, Any]]:
-        found = self._board.collect("arrival", range(self._board.world_size))
+        found = self._control.collect("arrival", range(self._control.world_size))
         records = {rank: json.loads(data) for rank, data in found.items()}
         return {
             rank: (name, note)
@@ -71,44 +71,46 @@ class _Meeting:
         }
 
     def _missing(self, arrivals: Mapping[int, object]) -> list[int]:
-        return [rank for rank in range(self._board.world_size) if rank not in arrivals]
+        return [rank for rank in range(self._control.world_size) if rank not in arrivals]
 
     def _look(self, waited: float) -> dict[str, Any] | None:
-        board = self._board
+        control = self._control
         # Before reading: a rank that has done its part may exit at once.
         gone = self._gone(waited)
-        if board.rank == 0:
+        if control.rank == 0:
             arrivals = self._arrivals()
             mismatch = _mismatch(arrivals)
             if mismatch or not self._missing(arrivals):
                 notes = {rank: note for rank, (_, note) in arrivals.items() if note is not None}
-                board.put(
+                control.put(
                     "outcome", json.dumps({"number": self._number, "mismatch": mismatch, "notes": notes}).encode()
                 )
-        outcome: dict[str, Any] = json.loads(board.get("outcome") or b'{"number": 0}')
+        outcome: dict[str, Any] = json.loads(control.get("outcome") or b'{"number": 0}')
         if outcome["number"] >= self._number:
             return outcome
         if gone:
             raise gone
-        if waited // roll_call.REMINDER_INTERVAL > self._reminders:
+        if waited // rendezvous.REMINDER_INTERVAL > self._reminders:
             self._reminders += 1
             arrivals = self._arrivals()
-            if board.rank == min(arrivals, default=None) and (missing := self._missing(arrivals)):
-                say(roll_call.reminder(self._name, missing, waited, self._seconds))
+            if control.rank == min(arrivals, default=None) and (missing := self._missing(arrivals)):
+                say(rendezvous.reminder(self._name, missing, waited, self._seconds))
         return None
 
     def _gone(self, waited: float) -> BarrierError | None:
-        board = self._board
-        if board.store is None or board.store.answers:
+        control = self._control
+        if control.store is None or control.store.answers:
             self._store_last_answered = waited
         elif waited - self._store_last_answered > _STORE_PATIENCE:
             return BarrierError(f"{self._name}: the store has not answered for {_STORE_PATIENCE:g} s. Is rank 0 alive?")
         if waited < 0.1:  # most waits are over by then, and this look is the costly part
             return None
-        node, watched = board.node, self._team.watched
+        node, watched = control.node, self._group.watched
         if watched:
-            remote = [rank for rank in range(board.world_size) if rank not in node.processes] if board.rank == 0 else []
-            left = [*filter(node.finished, node.processes), *board.collect("left", remote)]
+            remote = (
+                [rank for rank in range(control.world_size) if rank not in node.processes] if control.rank == 0 else []
+            )
+            left = [*filter(node.finished, node.processes), *control.collect("left", remote)]
             if left:
                 return BarrierError(f"{self._name}: {name_ranks(left)} already left the Trainer call. {_EVERY_RANK}")
             return self._deadlock(waited)
@@ -117,8 +119,8 @@ class _Meeting:
 
     def _deadlock(self, waited: float) -> BarrierError | None:
         """All the ranks that we wait for are stuck in a collective that this one has not joined."""
-        pulses = {rank: beat.pulse for rank, page in self._board.node.pages.items() if (beat := page.read())}
-        own = pulses.get(self._board.rank)
+        pulses = {rank: beat.pulse for rank, page in self._control.node.pages.items() if (beat := page.read())}
+        own = pulses.get(self._control.rank)
         stuck = {
             rank: p.collectives for rank, p in pulses.items() if own and p.blocked and p.collectives > own.collectives
         }

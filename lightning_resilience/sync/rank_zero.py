@@ -5,13 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from lightning_resilience.comm.waiting import wait_for_other_ranks
 from lightning_resilience.diagnosis.stacks import mark
-from lightning_resilience.sync import head_start, relay
-from lightning_resilience.sync import team as teams
+from lightning_resilience.sync import head_start, rank_group, relay
 from lightning_resilience.sync.meeting import BarrierError, meet
+from lightning_resilience.sync.rank_group import RankGroup
 from lightning_resilience.sync.retries import with_retries
-from lightning_resilience.sync.team import Team
-from lightning_resilience.sync.waiting import wait_for_other_ranks
 from lightning_resilience.watch import phases
 from lightning_resilience.watch.deadlines import LONGER_DEFAULTS, STOCK_TIMEOUT
 from lightning_resilience.watch.timeouts import LONGEST, Duration, to_seconds
@@ -39,9 +38,9 @@ def barrier(name: str, timeout: Duration = STOCK_TIMEOUT) -> None:
         return
     # Past the timeout, so that the user gets the error that they asked for, and not a verdict.
     with phases.phase("barrier", min(seconds + 60, LONGEST)):
-        if team := teams.current(label, seconds):
-            meet(team, label, seconds)
-            team.note_done()
+        if group := rank_group.current(label, seconds):
+            meet(group, label, seconds)
+            group.note_done()
         else:
             _record(label, None)
 
@@ -64,17 +63,17 @@ def run_on_rank_zero(fn: Callable[..., T], /, *args: Any, per_node: bool = False
         return relay.encode_result(results[0])
 
     with phases.phase("rank_zero"):
-        team = teams.current(label, _time_limit())
-        if team is None:
+        group = rank_group.current(label, _time_limit())
+        if group is None:
             _work_alone(label, work)
             return results[0]
-        worker = team.node_leader if per_node else 0
+        worker = group.node_leader if per_node else 0
         # Two keys take turns: a slow rank may still be reading the last result.
-        key = f"result-{team.meetings % 2}-{worker}"
-        send = partial(_send, team, key, work, across_hosts=not per_node)
-        pieces = _work_and_meet(team, label, send if team.board.rank == worker else None)[worker]
-        result = results[0] if results else relay.decode_result(_receive(team, key, pieces, label))
-        team.note_done()
+        key = f"result-{group.meetings % 2}-{worker}"
+        send = partial(_send, group, key, work, across_hosts=not per_node)
+        pieces = _work_and_meet(group, label, send if group.control.rank == worker else None)[worker]
+        result = results[0] if results else relay.decode_result(_receive(group, key, pieces, label))
+        group.note_done()
         return result
 
 
@@ -89,18 +88,18 @@ def rank_zero_first(fn: Callable[..., T], /, *args: Any, per_node: bool = False,
     results: list[T] = []
 
     def work() -> None:
-        with teams.working_alone():
+        with rank_group.working_alone():
             results.append(with_retries(partial(fn, *args, **kwargs), label))
 
     with phases.phase("rank_zero"):
         if _replayed(label):
             pass
-        elif team := teams.current(label, _time_limit()):
-            rank, leads = team.board.rank, team.board.rank == team.node_leader
-            turns = [leads] if per_node or team.board.store is None else [rank == 0, leads and rank != 0]
+        elif group := rank_group.current(label, _time_limit()):
+            rank, leads = group.control.rank, group.control.rank == group.node_leader
+            turns = [leads] if per_node or group.control.store is None else [rank == 0, leads and rank != 0]
             for own_turn in turns:
-                _work_and_meet(team, label, work if own_turn else None)
-            team.note_done()
+                _work_and_meet(group, label, work if own_turn else None)
+            group.note_done()
         else:
             _work_alone(label, work)
         if not results:
@@ -113,12 +112,12 @@ def agree(name: str, vote: bool) -> bool:
     if replayed := _replayed(name):
         return bool(replayed[0]) and vote
     with phases.phase("rank_zero"):
-        team = teams.current(name, _time_limit())
-        if team is None:
+        group = rank_group.current(name, _time_limit())
+        if group is None:
             _record(name, vote)
             return vote
-        objections = meet(team, name, _time_limit(), None if vote else "no")
-        team.note_done()
+        objections = meet(group, name, _time_limit(), None if vote else "no")
+        group.note_done()
         return not objections
 
 
@@ -137,20 +136,20 @@ def _time_limit() -> float:
 
 
 def _replayed(label: str) -> tuple[Any] | None:
-    replayed = None if teams.is_alone() else head_start.replay(label)
+    replayed = None if rank_group.is_alone() else head_start.replay(label)
     if replayed and isinstance(replayed[0], dict):
         raise relay.decode_error(replayed[0], 0)
     return replayed
 
 
 def _record(label: str, outcome: object) -> None:
-    if not teams.is_alone():
+    if not rank_group.is_alone():
         head_start.record(label, outcome)
 
 
 def _work_alone(label: str, work: Callable[[], bytes | None]) -> None:
     try:
-        with teams.working_alone():
+        with rank_group.working_alone():
             outcome = work()
     except Exception as error:
         _record(label, relay.encode_error(error))
@@ -158,36 +157,36 @@ def _work_alone(label: str, work: Callable[[], bytes | None]) -> None:
     _record(label, outcome)
 
 
-def _work_and_meet(team: Team, label: str, work: Callable[[], int | None] | None) -> dict[int, Any]:
+def _work_and_meet(group: RankGroup, label: str, work: Callable[[], int | None] | None) -> dict[int, Any]:
     """Return what each working rank's `work` did, or raise on every rank if any raised."""
     try:
-        with teams.working_alone():
+        with rank_group.working_alone():
             note = work() if work else None
     except Exception as error:
-        meet(team, label, _time_limit(), relay.encode_error(error))
-        team.note_done()
+        meet(group, label, _time_limit(), relay.encode_error(error))
+        group.note_done()
         raise
-    notes = meet(team, label, _time_limit(), note)
+    notes = meet(group, label, _time_limit(), note)
     for rank, other in sorted(notes.items()):
         if isinstance(other, dict):
-            team.note_done()
+            group.note_done()
             raise relay.decode_error(other, rank)
     return notes
 
 
-def _send(team: Team, key: str, work: Callable[[], bytes], *, across_hosts: bool) -> int:
+def _send(group: RankGroup, key: str, work: Callable[[], bytes], *, across_hosts: bool) -> int:
     data = work()
-    put = team.board.put if across_hosts else team.board.node.write
+    put = group.control.put if across_hosts else group.control.node.write
     starts = range(0, len(data), _PIECE_BYTES)
     for index, start in enumerate(starts):
         put(f"{key}.{index}", data[start : start + _PIECE_BYTES])
     return len(starts)
 
 
-def _receive(team: Team, key: str, pieces: int, label: str) -> bytes:
+def _receive(group: RankGroup, key: str, pieces: int, label: str) -> bytes:
     received: list[bytes] = []
     while len(received) < pieces:
-        piece = wait_for_other_ranks(lambda _: team.board.get(f"{key}.{len(received)}"), _TIME_TO_READ)
+        piece = wait_for_other_ranks(lambda _: group.control.get(f"{key}.{len(received)}"), _TIME_TO_READ)
         if piece is None:
             raise BarrierError(f"{label}: the result could not be read from the store. Is rank 0 alive?")
         received.append(piece)

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from lightning_resilience import plain
-from lightning_resilience.redaction import redact
+from lightning_resilience._util import serialization
+from lightning_resilience._util.redaction import redact
 
 LARGEST_RESULT = 256 * 2**20
 _LONGEST_TEXT = 20_000
@@ -24,8 +24,8 @@ class _Writer(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor | np.ndarray) and value.nbytes > LARGEST_RESULT:
             raise _too_large()
-        if plain.is_ordinary(value):
-            return "tensor", plain.pack(value)
+        if serialization.is_ordinary(value):
+            return "tensor", serialization.pack(value)
         if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
             file = io.BytesIO()
             np.save(file, value)
@@ -40,14 +40,14 @@ class _Writer(pickle.Pickler):
         raise TypeError(f"The result holds a {type(value).__name__}, which can't be sent to other ranks. {_ADVICE}")
 
 
-class _Reader(plain.PlainUnpickler):
+class _Reader(serialization.PlainUnpickler):
     def persistent_load(self, reference: Any) -> Any:
         kind, contents = reference
         if kind in ("array", "scalar"):
             array = np.load(io.BytesIO(contents))
             return array if kind == "array" else array[()]
         return (
-            plain.unpack(contents)
+            serialization.unpack(contents)
             if kind == "tensor"
             else Path(contents)
             if kind == "path"

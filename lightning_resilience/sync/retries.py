@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import torch
 import torch.distributed as dist
 
-from lightning_resilience.console import name_ranks, say
+from lightning_resilience._util.console import name_ranks, say
 
 UnevenPolicy = Literal["stop", "join", "raise"]
 

@@ -1,120 +1,83 @@
-"""Feeds the trail from torch's process groups, and reads a rank's standing from Flight Recorder."""
+"""A rank's latest collectives and the lines that called them, in shared memory, where they outlive an abort.
 
-import math
+Flight Recorder has stacks too, but takes seconds to print them, misses `send` and `recv`, and dies with its process.
+"""
+
+import json
+import os
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-import torch
-import torch.distributed as dist
+from lightning_resilience.diagnosis.collectives import Call, Cause, Operation, Site
+from lightning_resilience.diagnosis.source import depends_on_rank
+from lightning_resilience.diagnosis.stacks import Frame
+from lightning_resilience.watch.arrivals import Arrivals
+from lightning_resilience.watch.device_queue import DeviceQueue
 
-from lightning_resilience._compat import torch_private
-from lightning_resilience._compat.differences import GROUP_METHODS
-from lightning_resilience.diagnosis.collectives import UNCOUNTED, Operation, Standing
-from lightning_resilience.diagnosis.stacks import WRAPPER, mark
-from lightning_resilience.patches import Patches
-from lightning_resilience.watch.trail import Origin, Trail
-
-_END = Operation("the end of the Trainer call", 1, "teardown")
-_RECENT = 16
-_MOST_SHAPES = 2
-_DTYPE_ALIASES = {"byte": "uint8", "char": "int8"}
+DEPTH = 128
+_RECORD_BYTES = 1024
+_LONGEST_TOPIC = 100
 
 
-def follow_collectives(trail: Trail, locate: Callable[[], Origin], patches: Patches) -> None:
-    """Wraps the groups' methods and not torch's functions, which a script may have imported by name."""
-    for method, (name, position) in GROUP_METHODS.items():
-        if method in vars(dist.ProcessGroup):
-            noting = _noting(getattr(dist.ProcessGroup, method), trail, locate, name, position)
-            patches.replace(dist.ProcessGroup, method, noting)
+class Origin(NamedTuple):
+    """A `Site` before its lines are looked up, which only a verdict needs."""
 
-    @mark(WRAPPER)
-    def broadcast_for_ddp(original: Callable[..., Any], group: Any, /, *args: Any) -> Any:
-        trail.note(locate(), group.group_name, "DDP's broadcast")
-        trail.arrivals.note(group.group_name)
-        return original(group, *args)
-
-    patches.around(*torch_private.ddp_broadcast(), broadcast_for_ddp)
+    step: int
+    cause: Cause = ""
+    topic: str = ""
+    frames: Sequence[tuple[str, int, str]] = ()
+    path: int = 0
 
 
-def _noting(
-    original: Callable[..., Any], trail: Trail, locate: Callable[[], Origin], name: str, position: int | None
-) -> Callable[..., Any]:
-    @mark(WRAPPER)
-    def begin(group: Any, *args: Any, **kwargs: Any) -> Any:
-        key = group.group_name
-        if name in ("send", "recv") and len(args) == 3:
-            ends = [dist.get_rank(), dist.get_global_rank(group, args[1])][:: 1 if name == "send" else -1]
-            trail.members[key := f"{key}: {ends[0]} to {ends[1]}, tag {args[2]}"] = ends
-        elif name == "recv_anysource":
-            key = "any source"
-        elif name not in ("send", "recv"):
-            trail.arrivals.note(key)
-        if threading.get_ident() == trail.thread:
-            given = args[position] if position is not None and position < len(args) else []
-            tensors = [given] if isinstance(given, torch.Tensor) else given
-            trail.note(locate(), key, name, *_describe([(tensor.shape, tensor.dtype) for tensor in tensors]))
-        elif key in trail.members:  # other threads' collectives come in no fixed order, but their messages count
-            trail.counts[key] += 1
-        return original(group, *args, **kwargs)
+class CollectiveLog:
+    """Belongs to the training thread. Others only read it, or count."""
 
-    return torch.compiler.disable(begin)  # type: ignore[no-any-return]
+    def __init__(self, path: Path, queue: DeviceQueue | None = None) -> None:
+        self.arrivals = Arrivals(queue or DeviceQueue())
+        #: How many operations this rank has begun in each group during this Trainer call.
+        self.counts: Counter[str] = Counter()
+        self.members: dict[str, list[int]] = {}
+        self.last: Operation | None = None
+        #: Each is called before a collective begins, and may refuse it by raising.
+        self.listeners: list[Callable[[Origin], None]] = []
+        #: The line that first logged each key.
+        self.logged_keys: dict[str, Sequence[tuple[str, int, str]]] = {}
+        self.thread = threading.get_ident()
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._written = 0
 
+    def note(self, origin: Origin, group: str, name: str, sizes: str = "", size: int | None = None) -> None:
+        for listener in self.listeners:
+            listener(origin)
+        self.counts[group] += 1
+        self.last = Operation(group, self.counts[group], name, sizes, size)
+        self._written += 1
+        step, cause, topic, frames, path = origin
+        for kept in (frames, frames[:1], ()):
+            record = json.dumps([self._written, self.last, step, cause, topic[:_LONGEST_TOPIC], kept, path]).encode()
+            if len(record) <= _RECORD_BYTES:
+                with suppress(OSError):  # with shared memory full, a verdict lacks its lines
+                    os.pwrite(self._descriptor, record.ljust(_RECORD_BYTES), self._written % DEPTH * _RECORD_BYTES)
+                return
 
-def _describe(tensors: list[tuple[Any, torch.dtype | None]]) -> tuple[str, int | None]:
-    shown = [f"{list(shape)} {str(dtype or '').removeprefix('torch.')}" for shape, dtype in tensors[:_MOST_SHAPES]]
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in tensors if dtype]
-    text = ", ".join(shown + ["..."] * (len(tensors) > len(shown)))
-    return text, sum(sizes) if tensors and len(sizes) == len(tensors) else None
-
-
-def read_standing(trail: Trail, waits_in: str | None, *, blocked: bool) -> Standing:
-    """From a side thread. `waits_in` is what the training thread's stack shows."""
-    last, counts = trail.last, dict(trail.counts)
-    groups = torch_private.group_members()
-    members = groups | trail.members
-    pending, recent, recorded = _recorded(trail.thread, groups)
-    outside_recorder = last is not None and last.group not in groups
-    # Only the stack says that the last call is still pending, so it must show that very operation.
-    if last and (outside_recorder or not recent) and (waits_in or "").startswith(last.name.removesuffix("_single")):
-        pending.append(last)
-    if waits_in == "teardown":
-        pending, counts[_END.group] = [_END], 1
-    if "any source" in counts:  # such a `recv` may have taken any `send`
-        pending, blocked = [o for o in pending if o.name not in ("send", "recv_anysource")], False
-    everyone = dist.get_world_size() if groups else 0
-    known = {o.group: members.get(o.group.rpartition("/")[2], []) for o in pending}
-    listed = {group: ranks for group, ranks in known.items() if 0 < len(ranks) < everyone}
-    return Standing(blocked, pending, recent, counts | recorded, listed)
+    def close(self) -> None:
+        os.close(self._descriptor)
 
 
-def _recorded(
-    training_thread: int, groups: dict[str, list[int]]
-) -> tuple[list[Operation], list[Operation], dict[str, int]]:
-    """The pending operations, the latest ones, and the counts. Its numbers are its own, hence "backend/group"."""
-    side_threads = {str(t.ident) for t in threading.enumerate() if not t.name.startswith("Dummy")}
-    side_threads.discard(str(training_thread))
-    pending, recent = [], []
-    begun: dict[str, int] = {}
-    for backend, entries in torch_private.flight_records().items():
-        if not entries or entries[0]["record_id"]:  # it is switched off, or has forgotten its oldest entries
-            begun |= {f"{backend}/{name}": UNCOUNTED for name in groups}
-        numbered: dict[tuple[str, int], list[dict[str, Any]]] = {}
-        for entry in entries:
-            if not entry["is_p2p"] and (name := entry["process_group"][0]) in groups:
-                numbered.setdefault((f"{backend}/{name}", entry["collective_seq_id"]), []).append(entry)
-        for index, ((group, number), parts) in enumerate(numbered.items()):
-            begun[group], last = number, parts[-1]
-            # NCCL lists each part of a coalesced call under one number, and retires only the entry that closes it.
-            is_open = len(parts) > 1 and "coalesced" not in last["profiling_name"]
-            if not last["retired"] or index >= len(numbered) - _RECENT:
-                recent.append(Operation(group, number, "coalesced") if is_open else _operation(group, number, last))
-                if not (last["retired"] or is_open) and str(last.get("thread_id")) not in side_threads:
-                    pending.append(recent[-1])
-    return pending, recent, begun
-
-
-def _operation(group: str, number: int, entry: dict[str, Any]) -> Operation:
-    names = [_DTYPE_ALIASES.get(name.lower(), name.lower()) for name in entry["input_dtypes"]]
-    tensors = list(zip(entry["input_sizes"], [getattr(torch, name, None) for name in names], strict=False))
-    return Operation(group, number, entry["profiling_name"].partition(":")[2], *_describe(tensors))
+def read_collective_log(path: Path, depth: int = DEPTH) -> tuple[Call, ...]:
+    """Oldest first."""
+    records = []
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        while record := file.read(_RECORD_BYTES):
+            with suppress(ValueError):  # never written, or being written
+                records.append(json.loads(record.decode()))
+    calls = []
+    for _, operation, step, cause, topic, frames, checksum in sorted(records)[-depth:]:
+        lines = tuple(str(Frame(*frame).with_code()) for frame in frames)
+        guarded = any(depends_on_rank(file, line) for file, line, _ in frames)
+        calls.append(Call(Operation(*operation), Site(step, cause, topic, lines, checksum, guarded)))
+    return tuple(calls)

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 
 from lightning_resilience._compat.torch_private import computing_on_host
+from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.progress import note_progress
 from lightning_resilience.diagnosis.stacks import DEVICE_QUEUE, mark
-from lightning_resilience.patches import Patches
-from lightning_resilience.progress import note_progress
 
 _RESERVED_BYTES = 16 * 2**20
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from lightning_resilience._compat.torch_private import prepare_loader_workers
-from lightning_resilience.patches import Patches
+from lightning_resilience._util.patches import Patches
 from lightning_resilience.watch.stack_dumps import dump_on_request
 
 

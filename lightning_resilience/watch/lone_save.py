@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
 from lightning_resilience.diagnosis.stacks import users_frame
 from lightning_resilience.watch.stack_dumps import stack_of_thread
 

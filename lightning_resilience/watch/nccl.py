@@ -8,8 +8,8 @@ from typing import Any
 import psutil
 
 from lightning_resilience._compat import torch_private
-from lightning_resilience.console import say
-from lightning_resilience.patches import Patches
+from lightning_resilience._util.console import say
+from lightning_resilience._util.patches import Patches
 
 _ERROR_HANDLING = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")
 # The first ends a rank whose context is broken before it can say so. With the second, a rank that hears of an error

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
+from lightning_resilience._util.patches import Patches
 from lightning_resilience.diagnosis.stacks import WRAPPER, mark
-from lightning_resilience.patches import Patches
 from lightning_resilience.watch.device_queue import DeviceQueue
 
 Activity = Literal["data", "compute", "waiting"]

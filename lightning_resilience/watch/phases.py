@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from lightning_resilience.console import say
+from lightning_resilience._util.console import say
+from lightning_resilience.comm.heartbeat import HeartbeatPage, Position
 from lightning_resilience.watch.deadlines import STEPS, Deadline, Deadlines
-from lightning_resilience.watch.heartbeat import HeartbeatPage, Position
 from lightning_resilience.watch.phase_log import PhaseLog
 from lightning_resilience.watch.timeouts import Duration, to_seconds
 
@@ -33,7 +33,7 @@ class Phases:
         self.log = PhaseLog()
         self._page = page
         self._progress = 0
-        self._bookmark = -1
+        self._snapshot = -1
         self._deadline = deadlines.of("startup")
         self._step_started: float | None = None
         self._warmed_up: set[str] = set()
@@ -70,8 +70,8 @@ class Phases:
         self.step = step
         self._publish()
 
-    def note_bookmark(self, serial: int, step: int) -> None:
-        self._bookmark, self.step = serial, step
+    def note_snapshot(self, serial: int, step: int) -> None:
+        self._snapshot, self.step = serial, step
         self._publish()
 
     @contextmanager
@@ -101,7 +101,7 @@ class Phases:
 
     def _publish(self, finished: bool = False) -> None:
         self._page.write_position(
-            Position(self._progress, self.step, self._bookmark, finished, *self._deadline, self.name)
+            Position(self._progress, self.step, self._snapshot, finished, *self._deadline, self.name)
         )
 
 

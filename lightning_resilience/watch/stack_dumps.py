@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_resilience._compat.collector import collector_paused
+from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.processes import signal_main_thread
 from lightning_resilience.diagnosis.stacks import Frame, loads_a_batch, parse_dump, waits_for_loader
-from lightning_resilience.patches import Patches
-from lightning_resilience.watch.processes import signal_main_thread
 
 # Ignored by default, so it harms no process that has stopped listening.
 _DUMP_SIGNAL = signal.SIGURG

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_resilience.watch.heartbeat import Heartbeat
+from lightning_resilience.comm.heartbeat import Heartbeat
 
 #: The most that one look at the clock counts for while the process did not run.
 _LONGEST_GAP = 0.5
@@ -49,7 +49,7 @@ class Stopwatch:
         return self.heartbeat is not None and self.own_time > self.heartbeat.position.limit
 
     @property
-    def concern(self) -> int:
+    def soft_timeout(self) -> int:
         """How many of the two thresholds for a warning the rank has passed."""
         if self.heartbeat is None:
             return 0

@@ -10,18 +10,18 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_resilience._compat.torch_private import collectives_started
-from lightning_resilience.console import say
-from lightning_resilience.diagnosis.collectives import Standing
+from lightning_resilience._util.console import say
+from lightning_resilience.comm import heartbeat
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.heartbeat import Heartbeat, Pulse
+from lightning_resilience.diagnosis.collectives import WaitState
 from lightning_resilience.diagnosis.evidence import Alarm
 from lightning_resilience.diagnosis.stacks import collective_in, in_debugger, users_frame
-from lightning_resilience.watch import heartbeat
-from lightning_resilience.watch.board import Board
-from lightning_resilience.watch.collective_log import read_standing
-from lightning_resilience.watch.heartbeat import Heartbeat, Pulse
-from lightning_resilience.watch.referee import NEWS_KEY, Referee
+from lightning_resilience.watch.collective_hooks import read_wait_state
+from lightning_resilience.watch.collective_log import CollectiveLog
+from lightning_resilience.watch.deadlock_detector import NEWS_KEY, DeadlockDetector
 from lightning_resilience.watch.stack_dumps import cpu_time_of, full_stack, stack_of_thread
 from lightning_resilience.watch.stopwatch import Stopwatch, running_time
-from lightning_resilience.watch.trail import Trail
 
 TICK = 0.1
 _REMOTE_SILENCE = 1.0
@@ -31,11 +31,11 @@ _TIME_TO_STIR = 0.05
 _TIME_BEFORE_ASKING = 0.3
 
 
-class Concern(NamedTuple):
+class SoftTimeout(NamedTuple):
     """A rank is late, but not past its deadline."""
 
     number: int
-    bookmark: int
+    snapshot: int
     level: int
     reporter: int
     lines: list[str]
@@ -49,31 +49,31 @@ class Watchdog:
 
     def __init__(
         self,
-        board: Board,
-        trail: Trail,
+        control: ControlStore,
+        collective_log: CollectiveLog,
         *,
         device_is_busy: Callable[[], bool],
         on_tick: Callable[[bytes], None],
         on_alarm: Callable[[Alarm], None],
-        on_concern: Callable[[Concern], None],
+        on_soft_timeout: Callable[[SoftTimeout], None],
     ) -> None:
-        self.own, self.board = Stopwatch(), board
+        self.own, self.control = Stopwatch(), control
         self.training_thread = threading.get_ident()
-        self._board, self._node, self._rank = board, board.node, board.rank
+        self._control, self._node, self._rank = control, control.node, control.rank
         self._device_is_busy = device_is_busy
-        self._on_tick, self._on_alarm, self._on_concern = on_tick, on_alarm, on_concern
-        self._trail, self._referee = trail, Referee(board, self.standing)
+        self._on_tick, self._on_alarm, self._on_soft_timeout = on_tick, on_alarm, on_soft_timeout
+        self._collective_log, self._detector = collective_log, DeadlockDetector(control, self.wait_state)
         self._peers: dict[int, Stopwatch] = {}
         #: The latest values of the keys given to `listen`.
         self.heard: dict[str, bytes] = {}
         self._listeners: dict[str, Callable[[bytes], None] | None] = {}
         own = self._node.pages[self._rank].read()
-        #: Stands for a rank that has answered the roll call and then stalled, before it could note any phase.
+        #: Stands for a rank that has answered the rendezvous and then stalled, before it could note any phase.
         self._before_first_beat = own and Heartbeat(own.position._replace(progress=-1), Pulse())
         self._beat = 0
         self._requested: Alarm | None = None
         self.alarmed = self.waits_for_device = False
-        self._last_concern = Concern(0, -2, 0, 0, [])
+        self._last_soft_timeout = SoftTimeout(0, -2, 0, 0, [])
         self._counted_as_overdue = False
         self._store_silence = 0.0
         self._stopping = self._quiet = False
@@ -112,19 +112,19 @@ class Watchdog:
         """The operation in which the training thread is waiting for other ranks right now."""
         return collective_in(stack_of_thread(self.training_thread))
 
-    def standing(self) -> Standing:
+    def wait_state(self) -> WaitState:
         def look() -> tuple[object, ...]:
-            return self.waits_in(), self._trail.last, collectives_started()
+            return self.waits_in(), self._collective_log.last, collectives_started()
 
         before, cpu = look(), cpu_time_of(self.training_thread)
         waits_in = self.waits_in()
         time.sleep(_TIME_TO_STIR)
         # A backward pass that computes looks like one that waits.
         computes = (waits_in or "").startswith("backward") and cpu_time_of(self.training_thread) > cpu
-        standing = read_standing(
-            self._trail, waits_in, blocked=bool(waits_in and not computes) or self._device_is_busy()
+        wait_state = read_wait_state(
+            self._collective_log, waits_in, blocked=bool(waits_in and not computes) or self._device_is_busy()
         )
-        return standing if look() == before else standing._replace(blocked=False, pending=[])
+        return wait_state if look() == before else wait_state._replace(blocked=False, pending=[])
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):
@@ -141,11 +141,11 @@ class Watchdog:
                 self._tick(running_time(wall - last_wall, cpu - last_cpu))
 
     def _tick(self, seconds: float) -> None:
-        concern_key = f"concern-{self._last_concern.number + 1}"
+        soft_timeout_key = f"soft-timeout-{self._last_soft_timeout.number + 1}"
         remote = self._remote_neighbour()
         remote_key = f"pulse.{remote}"
-        messages = self._board.get_many(
-            ["alarm", concern_key, *self._listeners, *([remote_key] if remote is not None else [])]
+        messages = self._control.get_many(
+            ["alarm", soft_timeout_key, *self._listeners, *([remote_key] if remote is not None else [])]
             + ([NEWS_KEY] if self._rank == 0 else [])
             + (["overdue"] if self._counted_as_overdue else [])
         )
@@ -166,13 +166,13 @@ class Watchdog:
 
         announced = messages.get("alarm")
         if not announced and (alarm := self._requested or self._find_trouble(neighbour, messages)):
-            announced = self._board.put_once("alarm", json.dumps(alarm).encode())
+            announced = self._control.put_once("alarm", json.dumps(alarm).encode())
         if announced:
             self.alarmed = True
             self._on_alarm(Alarm(*json.loads(announced)))
-        elif concern := messages.get(concern_key) or self._voice_concern(concern_key):
-            self._last_concern = Concern(*json.loads(concern))
-            self._on_concern(self._last_concern)
+        elif soft_timeout := messages.get(soft_timeout_key) or self._voice_soft_timeout(soft_timeout_key):
+            self._last_soft_timeout = SoftTimeout(*json.loads(soft_timeout))
+            self._on_soft_timeout(self._last_soft_timeout)
 
     def _local_neighbour(self) -> int | None:
         """The next rank on this host that is still in the call."""
@@ -180,7 +180,7 @@ class Watchdog:
         return next((rank for rank in ring if not self._node.finished(rank)), None)
 
     def _remote_neighbour(self) -> int | None:
-        following = (self._rank + 1) % self._board.world_size
+        following = (self._rank + 1) % self._control.world_size
         return None if following in self._node.processes else following
 
     def _watch_peers(self, seen: dict[int, Heartbeat | None], seconds: float) -> None:
@@ -190,7 +190,7 @@ class Watchdog:
         }
         for rank, beat in seen.items():
             stopwatch, process = self._peers[rank], self._node.processes.get(rank)
-            if beat is None and (process or (self._board.store and self._board.store.answers)):
+            if beat is None and (process or (self._control.store and self._control.store.answers)):
                 beat = stopwatch.heartbeat or self._before_first_beat
             if beat and stopwatch.silent and process and process.state() == "traced":  # gdb has stopped it
                 beat = beat._replace(pulse=beat.pulse._replace(debugging=True))
@@ -215,29 +215,31 @@ class Watchdog:
         page.write_pulse(pulse._replace(overdue=self.own.overdue))
         self._count_as_overdue(self.own.overdue)
         self.publish()
-        if self._board.world_size > 1 and not self.alarmed:
-            self._referee.watch((beat.position.progress, collectives, self._trail.last) if waiting else None, seconds)
+        if self._control.world_size > 1 and not self.alarmed:
+            self._detector.watch(
+                (beat.position.progress, collectives, self._collective_log.last) if waiting else None, seconds
+            )
 
     def publish(self) -> None:
         """Pass this rank's page on to the other hosts."""
-        if (store := self._board.store) and store.answers:
-            store.put(self._board.store_key(f"pulse.{self._rank}"), self._node.pages[self._rank].raw())
+        if (store := self._control.store) and store.answers:
+            store.put(self._control.store_key(f"pulse.{self._rank}"), self._node.pages[self._rank].raw())
 
     def _count_as_overdue(self, overdue: bool) -> None:
-        if self._board.store and overdue != self._counted_as_overdue:
-            self._board.store.add(self._board.store_key("overdue"), 1 if overdue else -1)
+        if self._control.store and overdue != self._counted_as_overdue:
+            self._control.store.add(self._control.store_key("overdue"), 1 if overdue else -1)
             self._counted_as_overdue = overdue
 
     def _watch_store(self, seconds: float) -> None:
-        store, before = self._board.store, self._store_silence
+        store, before = self._control.store, self._store_silence
         self._store_silence = before + seconds if store and not store.answers else 0.0
-        if before < _STORE_SILENCE <= self._store_silence and not self.alarmed and self._board.claim_on_node("store"):
+        if before < _STORE_SILENCE <= self._store_silence and not self.alarmed and self._control.claim_on_node("store"):
             say("the store does not answer. Training goes on, but a failure on another host can't be diagnosed.")
 
     def _find_trouble(self, neighbour: int | None, messages: dict[str, bytes]) -> Alarm | None:
         if neighbour is not None and self._node.died(neighbour):
             return Alarm("exit", neighbour)
-        if self._referee.finds_deadlock(messages.get(NEWS_KEY)):
+        if self._detector.finds_deadlock(messages.get(NEWS_KEY)):
             return Alarm("deadlock", self._rank)
         if self.own.hung:
             return Alarm("deadline", self._rank)
@@ -256,18 +258,18 @@ class Watchdog:
             position, pulse = beat
             if not (position.finished or (pulse.overdue and pulse.progress == position.progress)):
                 return False
-        if self._board.store is None:
+        if self._control.store is None:
             return True
-        return self._store_silence > _REMOTE_SILENCE or int(count or 0) >= self._board.world_size
+        return self._store_silence > _REMOTE_SILENCE or int(count or 0) >= self._control.world_size
 
-    def _voice_concern(self, key: str) -> bytes | None:
+    def _voice_soft_timeout(self, key: str) -> bytes | None:
         silent_peers = [(rank, stopwatch) for rank, stopwatch in self._peers.items() if stopwatch.silent]
         for rank, stopwatch in [(self._rank, self.own), *silent_peers]:
-            last = self._last_concern
-            if not stopwatch.concern or stopwatch.heartbeat is None:
+            last = self._last_soft_timeout
+            if not stopwatch.soft_timeout or stopwatch.heartbeat is None:
                 continue
             position = stopwatch.heartbeat.position
-            if (position.bookmark, stopwatch.concern) <= (last.bookmark, last.level):
+            if (position.snapshot, stopwatch.soft_timeout) <= (last.snapshot, last.level):
                 continue
             lines = [
                 f"rank {rank} is late in {position.phase} at step {position.step}: no progress for "
@@ -276,6 +278,6 @@ class Watchdog:
             if rank == self._rank:
                 frame = users_frame(full_stack(self.training_thread, self._node.file("stack", rank)))
                 lines += [f"  {frame}"] if frame else []
-            concern = Concern(last.number + 1, position.bookmark, stopwatch.concern, self._rank, lines)
-            return self._board.put_once(key, json.dumps(concern).encode())
+            soft_timeout = SoftTimeout(last.number + 1, position.snapshot, stopwatch.soft_timeout, self._rank, lines)
+            return self._control.put_once(key, json.dumps(soft_timeout).encode())
         return None

@@ -10,8 +10,8 @@ import requests
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_resilience import Artifact, FetchError, ResilienceCallback, fetch
+from lightning_resilience._util.redaction import redact
 from lightning_resilience.artifacts import sources
-from lightning_resilience.redaction import redact
 from lightning_resilience.sync.retries import will_pass
 
 

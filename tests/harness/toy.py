@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_resilience import ResilienceCallback, ResilientDDP, Timeouts, phase  # noqa: F401
 from lightning_resilience.checkpoint import schedule
+from lightning_resilience.comm import stalls
 from lightning_resilience.testing import FaultInjector
-from lightning_resilience.watch import stalls
 
 SETTINGS = json.loads(os.environ["TOY"])
 FOLDER = Path(SETTINGS["folder"])
@@ -27,7 +27,7 @@ RANK = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.enviro
 RANK += int(os.environ.get("NODE_RANK", 0)) * SETTINGS["ranks"] // 2  # a test has at most two nodes
 BATCHES, EPOCHS, BATCH_SIZE = 6, 3, 8
 if not SETTINGS.get("timed_saves"):  # or what a test finds on disk would depend on the machine's speed
-    schedule._SHORTEST_INTERVAL = schedule._SHORTEST_SNAPSHOT_INTERVAL = schedule._LEAST_WORK_AT_RISK = float("inf")
+    schedule._SHORTEST_INTERVAL = schedule._SHORTEST_SHARD_COPY_INTERVAL = schedule._LEAST_WORK_AT_RISK = float("inf")
 multiprocessing.set_start_method("fork", force=True)  # most of these scripts have no guard for `__main__`
 stalls.STALL_SECONDS = SETTINGS.get("stall", stalls.STALL_SECONDS)
 

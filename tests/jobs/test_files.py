@@ -247,7 +247,7 @@ def test_a_slow_save_that_moves_is_not_given_up(job):
 
 def test_a_file_server_that_never_answers_does_not_hold_the_recovery_up(job, unbroken):
     script = """
-        from lightning_resilience.checkpoint.run_folder import RunFolder
+        from lightning_resilience.runs.run_folder import RunFolder
         if RANK == 0 and "LOCAL_RANK" in os.environ and first_time():
             RunFolder.add_incident = lambda *_: time.sleep(600)
         fit()

@@ -139,8 +139,8 @@ def test_a_learned_deadline_only_warns_where_nothing_would_restart_the_job(job):
 
 def test_a_slow_start_up_says_which_ranks_are_missing(job):
     script = """
-        from lightning_resilience.watch import roll_call
-        roll_call.REMINDER_INTERVAL = 1.0
+        from lightning_resilience.comm import rendezvous
+        rendezvous.REMINDER_INTERVAL = 1.0
         if RANK in (1, 3):
             gate()
         fit()

@@ -114,11 +114,11 @@ def test_when_a_cgroup_is_nearly_full_but_not_of_cache(job, tmp_path, cache, sav
     for name, text in files.items():
         (group / f"memory.{name}").write_text(f"{text}\n")
     script = f"""
-from lightning_resilience import plain
-from lightning_resilience.watch import memory
+from lightning_resilience._util import serialization
+from lightning_resilience._util import memory
 memory.MEMBERSHIP, memory.CGROUPS = Path({str(tmp_path / "membership")!r}), Path({str(tmp_path)!r})
-copy = plain.copy_to_host
-plain.copy_to_host = lambda *args: (record("copied"), copy(*args))[1]
+copy = serialization.copy_to_host
+serialization.copy_to_host = lambda *args: (record("copied"), copy(*args))[1]
 fit(lambda: Toy(width=2000), callbacks=[pause(1.1, 1), At("on_train_batch_start", lambda _: os._exit(9), step=5)])
 """
     run = job(WIPE_OUT + script, use="callback", ranks=1).run()

@@ -4,7 +4,7 @@ import pytest
 
 IMPORTS = """
 from lightning_resilience import BarrierError, barrier, rank_zero_first, run_on_rank_zero
-from lightning_resilience.watch import roll_call
+from lightning_resilience.comm import rendezvous
 def in_fit(action, step=8, **arguments):
     return fit(callbacks=[At("on_train_batch_start", lambda trainer: action(), step=step)], **arguments)
 """
@@ -141,7 +141,7 @@ class Model(Toy):
 
 def test_slow_work_and_late_ranks_do_not_run_into_the_step_deadline(job, unbroken):
     script = """
-roll_call.REMINDER_INTERVAL = 1.0
+rendezvous.REMINDER_INTERVAL = 1.0
 def slow():
     run_on_rank_zero(time.sleep, 3)
     with phase("my own"):

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from lightning_resilience import BarrierError, FetchError, Timeouts, fetch
-from lightning_resilience.checkpoint import identity
-from lightning_resilience.checkpoint.call_site import CallSite
 from lightning_resilience.cli.main import main
+from lightning_resilience.runs import identity
+from lightning_resilience.runs.call_site import CallSite
 from tests.released import train
 
 STORED = Path(__file__).with_name("0.1.0")

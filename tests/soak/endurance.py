@@ -18,8 +18,8 @@ class Heap(ctypes.Structure):
     _fields_ = [("others", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("rest", ctypes.c_size_t * 2)]
 heap = ctypes.CDLL(None).mallinfo2
 heap.restype = Heap
-from lightning_resilience.launch import supervisor
-from lightning_resilience.watch.store import connect
+from lightning_resilience.launch import launcher
+from lightning_resilience.comm.store import connect
 class Plain(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -42,7 +42,7 @@ class Plain(pl.LightningModule):
                 "memory (MB)": round(sum(process.memory_info().rss for process in job) / 2**20),
                 "threads": sum(process.num_threads() for process in job),
                 "descriptors": sum(process.num_fds() for process in job),
-                "store keys": connect(*supervisor.agent.store_address).num_keys(),
+                "store keys": connect(*launcher.agent.store_address).num_keys(),
                 "files": len(files),
             }})
 loaders = DataLoader(torch.randn(800, 8), 2), DataLoader(torch.randn(8, 8), 2)

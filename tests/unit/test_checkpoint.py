@@ -9,18 +9,18 @@ import torch
 import torchmetrics
 from torch import nn
 
-from lightning_resilience import plain
-from lightning_resilience.checkpoint import identity
-from lightning_resilience.checkpoint.bookmarks import Bookmark, Bookmarks
-from lightning_resilience.checkpoint.call_site import CallSite, find_call_site
-from lightning_resilience.checkpoint.changes import Changes
-from lightning_resilience.checkpoint.identity import identify
-from lightning_resilience.checkpoint.model_state import ModelState
+from lightning_resilience._util import serialization
+from lightning_resilience._util.processes import ProcessId
 from lightning_resilience.checkpoint.plan import Offer, choose
-from lightning_resilience.checkpoint.run_folder import RunFolder
-from lightning_resilience.checkpoint.slots import Slots
-from lightning_resilience.watch.node import Node, make_scratch
-from lightning_resilience.watch.processes import ProcessId
+from lightning_resilience.comm.node import Node, make_scratch
+from lightning_resilience.runs import identity
+from lightning_resilience.runs.call_site import CallSite, find_call_site
+from lightning_resilience.runs.identity import identify
+from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience.state.changes import Changes
+from lightning_resilience.state.gate import StepSnapshot, UpdateGate
+from lightning_resilience.state.model_state import ModelState
+from lightning_resilience.state.slots import Slots
 
 
 @pytest.mark.parametrize(
@@ -37,17 +37,22 @@ from lightning_resilience.watch.processes import ProcessId
     ],
 )
 def test_tensors_survive_packing(tensor):
-    torch.testing.assert_close(plain.unpack(plain.loads(plain.dumps(plain.pack(tensor)))), tensor, rtol=0, atol=0)
+    torch.testing.assert_close(
+        serialization.unpack(serialization.loads(serialization.dumps(serialization.pack(tensor)))),
+        tensor,
+        rtol=0,
+        atol=0,
+    )
 
 
 def test_state_from_another_process_cannot_name_code():
     with pytest.raises(pickle.UnpicklingError, match="must be plain data"):
-        plain.loads(pickle.dumps(os.getpid))
+        serialization.loads(pickle.dumps(os.getpid))
 
 
 def test_a_copy_keeps_tied_weights_tied_and_is_independent():
     weight = torch.ones(2)
-    copy = plain.copy_to_host({"a": weight, "b": [weight.detach()]})
+    copy = serialization.copy_to_host({"a": weight, "b": [weight.detach()]})
     weight.zero_()
     assert copy["a"] is copy["b"][0] and copy["a"].sum() == 2
 
@@ -75,7 +80,7 @@ def test_changes_between_probes_are_reported():
     model = nn.Linear(2, 2)
     model.register_buffer("table", torch.zeros(100_000))
     changes = Changes(model)
-    changes.at_bookmark()
+    changes.at_snapshot()
     counts = changes.write_counts()
     assert changes.unrecorded(counts, ()) == []
     model.bias.detach().add_(1)
@@ -93,34 +98,34 @@ def test_changes_between_probes_are_reported():
         ({0: (24, [])}, 24, None),
     ],
 )
-def test_which_bookmark_is_saved(offers, oldest_left, plan):
+def test_which_snapshot_is_saved(offers, oldest_left, plan):
     assert choose({rank: Offer(*offer) for rank, offer in offers.items()}, oldest_left) == plan
 
 
 def test_an_update_waits_for_a_save_and_a_save_never_sees_an_update():
-    bookmarks = Bookmarks()
-    bookmarks.arrive(Bookmark(3, 1, "after_batch", {}, b""))
-    update = threading.Thread(target=bookmarks.leave, args=(6,))
-    with bookmarks.reading(3) as holding:
+    gate = UpdateGate()
+    gate.arrive(StepSnapshot(3, 1, "after_batch", {}, b""))
+    update = threading.Thread(target=gate.leave, args=(6,))
+    with gate.reading(3) as held:
         update.start()
         update.join(0.2)
-        assert holding and update.is_alive()
+        assert held and update.is_alive()
     update.join()
-    with bookmarks.reading(3) as holding:
-        assert holding is None
+    with gate.reading(3) as held:
+        assert held is None
 
 
 def test_a_half_written_slot_is_ignored_and_the_one_before_is_kept(tmp_path):
     slots = Slots(Node(tmp_path, {}), 0)
     for serial in (3, 6, 9):
-        slots.write("bookmark", serial, f"state {serial}".encode())
+        slots.write("snapshot", serial, f"state {serial}".encode())
     slots.close()
     assert [slot and slot.state for slot in (slots.read(0, serial) for serial in (3, 6, 9))] == [
         None,
         b"state 6",
         b"state 9",
     ]
-    newest = tmp_path / "bookmark-1.0"
+    newest = tmp_path / "snapshot-1.0"
     newest.write_bytes(newest.read_bytes()[:-1] + b"x")
     assert slots.read(0, 9) is None
 
@@ -194,7 +199,7 @@ def test_a_run_record_that_cannot_be_read_is_an_error(tmp_path, text, message):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64])
 def test_a_fingerprint_sees_values_move(dtype):
     masks = [*torch.eye(7).to(dtype), torch.zeros(7, dtype=dtype)]
-    assert len(set(plain.fingerprints(enumerate(masks)).values())) == 8
-    assert plain.fingerprints([("a", masks[0]), ("b", masks[0][:0])]) == plain.fingerprints(
+    assert len(set(serialization.fingerprints(enumerate(masks)).values())) == 8
+    assert serialization.fingerprints([("a", masks[0]), ("b", masks[0][:0])]) == serialization.fingerprints(
         [("a", masks[0].clone()), ("b", masks[1][:0])]
     )

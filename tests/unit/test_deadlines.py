@@ -3,8 +3,8 @@ import math
 import pytest
 
 from lightning_resilience import Timeouts
+from lightning_resilience.comm.heartbeat import Heartbeat, HeartbeatPage, Position, Pulse, decode
 from lightning_resilience.watch.deadlines import Deadline, Deadlines
-from lightning_resilience.watch.heartbeat import Heartbeat, HeartbeatPage, Position, Pulse, decode
 from lightning_resilience.watch.stopwatch import Stopwatch, running_time
 
 

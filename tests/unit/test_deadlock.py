@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_resilience.diagnosis.collectives import UNCOUNTED, Operation, Standing
+from lightning_resilience.diagnosis.collectives import UNCOUNTED, Operation, WaitState
 from lightning_resilience.diagnosis.deadlock import deadlocked_ranks
 from lightning_resilience.diagnosis.straggler import Pace, describe_straggler
 
@@ -9,11 +9,11 @@ GROUPS = {"a": [0, 1], "b": [0, 1], "c": [1, 2]}
 
 def waits(*groups, name="all_reduce", size=4, blocked=True, **begun):
     pending = [Operation(group, 1, name, "", size) for group in groups]
-    return Standing(blocked, pending, pending, dict.fromkeys(groups, 1) | begun, GROUPS)
+    return WaitState(blocked, pending, pending, dict.fromkeys(groups, 1) | begun, GROUPS)
 
 
 @pytest.mark.parametrize(
-    ("standings", "deadlocked"),
+    ("wait_states", "deadlocked"),
     [
         ([waits("a"), waits("a", name="barrier")], [0, 1]),
         ([waits("a"), waits("a", size=8)], [0, 1]),
@@ -24,12 +24,12 @@ def waits(*groups, name="all_reduce", size=4, blocked=True, **begun):
         ([waits("a"), waits("c")], []),  # rank 2 is late
         ([waits("a"), waits("b", "c")], []),  # rank 1 may be waiting for rank 2 alone
         ([waits("a"), waits("b", blocked=False)], []),
-        ([waits("a"), waits("b", a=1)], []),  # rank 0's standing is out of date
+        ([waits("a"), waits("b", a=1)], []),  # rank 0's wait state is out of date
         ([waits("a"), waits("b", a=UNCOUNTED)], []),
     ],
 )
-def test_what_proves_a_deadlock(standings, deadlocked):
-    assert deadlocked_ranks(dict(enumerate(standings))) == deadlocked
+def test_what_proves_a_deadlock(wait_states, deadlocked):
+    assert deadlocked_ranks(dict(enumerate(wait_states))) == deadlocked
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import pytest
 
 from lightning_resilience._compat import torch_private
-from lightning_resilience.diagnosis.collectives import Standing
+from lightning_resilience.diagnosis.collectives import WaitState
 from lightning_resilience.diagnosis.deadlock import deadlocked_ranks
-from lightning_resilience.watch.collective_log import _recorded
+from lightning_resilience.watch.collective_hooks import _recorded
 
 
 def entry(number, name, size=None, *, retired=False):
@@ -41,8 +41,8 @@ WAITING = entry(2, "all_reduce", 4)
     ],
 )
 def test_a_coalesced_call_is_one_operation(monkeypatch, first, second, deadlocked):
-    standings = {}
+    wait_states = {}
     for rank, entries in enumerate((first, second)):
         monkeypatch.setattr(torch_private, "flight_records", lambda entries=entries: {"nccl": entries})
-        standings[rank] = Standing(True, *_recorded(0, {"0": [0, 1]}), {})
-    assert deadlocked_ranks(standings) == deadlocked
+        wait_states[rank] = WaitState(True, *_recorded(0, {"0": [0, 1]}), {})
+    assert deadlocked_ranks(wait_states) == deadlocked

@@ -14,7 +14,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 import lightning_resilience
 from lightning_resilience._compat import torch_needs
 from lightning_resilience._compat.needs import Needs
-from lightning_resilience.plugins.internals import needs as lightning_needs
+from lightning_resilience.trainer.internals import needs as lightning_needs
 
 PACKAGE = Path(lightning_resilience.__file__).parent
 ALL_NEEDS = [

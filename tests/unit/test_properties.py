@@ -5,13 +5,13 @@ import io
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_resilience.checkpoint.names import KEPT, Checkpoint, checkpoints_among, expendable
 from lightning_resilience.checkpoint.plan import Offer, choose
 from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.diagnosis.logs.reader import LogReader
 from lightning_resilience.diagnosis.logs.verdict import diagnose
 from lightning_resilience.diagnosis.verdict import judge
+from lightning_resilience.runs.names import KEPT, Checkpoint, checkpoints_among, expendable
 from tests.unit.test_logs import CASES, PEER, raised, timeout
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
@@ -60,24 +60,27 @@ def test_the_ranks_that_did_it_are_named_and_no_bystander(states, kind, data):
 
 
 serials = st.integers(0, 12)
-holdings = st.sets(serials, max_size=2).map(lambda held: [(serial, serial // 3) for serial in sorted(held)])
+held_states = st.sets(serials, max_size=2).map(lambda held: [(serial, serial // 3) for serial in sorted(held)])
 
 
 @seeded
 @given(
-    st.dictionaries(st.integers(0, 7), st.builds(Offer, serials, holdings, st.none()), min_size=1), st.none() | serials
+    st.dictionaries(st.integers(0, 7), st.builds(Offer, serials, held_states, st.none()), min_size=1),
+    st.none() | serials,
 )
 def test_the_latest_step_that_anyone_holds_is_saved_by_ranks_that_hold_it(offers, oldest_left):
-    plan, steps = choose(offers, oldest_left), [step for offer in offers.values() for _, step in offer.holdings]
+    plan, steps = choose(offers, oldest_left), [step for offer in offers.values() for _, step in offer.held_states]
     assert (plan and plan.step) == max(steps, default=None)
-    assert not plan or (plan.savers and all((plan.serial, plan.step) in offers[rank].holdings for rank in plan.savers))
+    assert not plan or (
+        plan.savers and all((plan.serial, plan.step) in offers[rank].held_states for rank in plan.savers)
+    )
 
 
 @seeded
-@given(st.lists(st.builds(Offer, serials, holdings, st.lists(st.tuples(st.integers(0, 1), serials))), min_size=1))
+@given(st.lists(st.builds(Offer, serials, held_states, st.lists(st.tuples(st.integers(0, 1), serials))), min_size=1))
 def test_a_sharded_save_is_of_the_latest_step_that_has_every_shard(offers):
     shards = {shard for offer in offers for shard in offer.shards}
-    whole = {held for offer in offers for held in offer.holdings if {(0, held[0]), (1, held[0])} <= shards}
+    whole = {held for offer in offers for held in offer.held_states if {(0, held[0]), (1, held[0])} <= shards}
     plan = choose(dict(enumerate(offers)), None, parts=2)
     assert (plan and plan.step) == max((step for _, step in whole), default=None)
     assert not plan or (plan.serial, plan.step) in whole

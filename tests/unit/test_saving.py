@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_resilience import ResilienceCallback, plain
-from lightning_resilience.checkpoint import archive, tenancy
-from lightning_resilience.checkpoint.identity import without_free_options
-from lightning_resilience.checkpoint.names import Checkpoint
-from lightning_resilience.checkpoint.run_folder import RunFolder
+from lightning_resilience import ResilienceCallback
+from lightning_resilience._util import serialization
 from lightning_resilience.checkpoint.schedule import Schedule
-from lightning_resilience.checkpoint.storage import Storage
+from lightning_resilience.runs import archive, lease
+from lightning_resilience.runs.identity import without_free_options
+from lightning_resilience.runs.names import Checkpoint
+from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience.runs.storage import Storage
 
 
 @pytest.mark.parametrize("cost", [0.001, 1, 60, 600])
@@ -54,14 +55,14 @@ def test_only_our_own_old_checkpoints_are_removed(tmp_path):
 
 
 @pytest.mark.parametrize("is_alive", [False, True])
-def test_a_tenant_on_another_host_is_watched_for_a_sign_of_life(tmp_path, monkeypatch, is_alive):
+def test_a_holder_on_another_host_is_watched_for_a_sign_of_life(tmp_path, monkeypatch, is_alive):
     class Renewed(Storage):
         def read(self, name):
             return json.dumps(["elsewhere", 1, 1.0, time.time() if is_alive else then, 0]).encode()
 
     then = time.time()
-    monkeypatch.setattr(tenancy, "RENEWAL", 0.05)
-    ours = tenancy.Tenancy(Renewed(str(tmp_path)), os.getpid())
+    monkeypatch.setattr(lease, "RENEWAL", 0.05)
+    ours = lease.Lease(Renewed(str(tmp_path)), os.getpid())
     assert ours.begin(was_ours=False) != is_alive
     ours.end()
 
@@ -80,15 +81,17 @@ def test_only_the_world_size_and_the_length_are_left_out_of_a_runs_identity(comm
 
 def test_a_copy_that_is_written_later_shares_nothing_with_training():
     state = {"counter": np.zeros(1), "weights": torch.zeros(50_000)}
-    first = plain.copy_to_host(state, {})
+    first = serialization.copy_to_host(state, {})
     state["counter"] += 1
     assert first["counter"] == 0
-    assert plain.copy_to_host(state, plain.host_tensors(first))["weights"] is first["weights"]
+    assert serialization.copy_to_host(state, serialization.host_tensors(first))["weights"] is first["weights"]
 
 
 def test_a_loaders_state_survives_as_plain_data():
     state = {1: (np.arange(3), np.float32(2)), "b": [torch.ones(2), None, {3}]}
-    assert repr(plain.unpack_tree(plain.loads(plain.dumps(plain.pack_tree(state))))) == repr(state)
+    assert repr(
+        serialization.unpack_tree(serialization.loads(serialization.dumps(serialization.pack_tree(state))))
+    ) == repr(state)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_looking_at_a_stack_does_not_deadlock_the_interpreter():
 ASKS_AMID_THREADS = """
 import os, sys, threading
 from pathlib import Path
-from lightning_resilience.patches import Patches
+from lightning_resilience._util.patches import Patches
 from lightning_resilience.watch.stack_dumps import enable_dumps, request_stack
 dumps = Path(sys.argv[1])
 enable_dumps(dumps, lambda: False, Patches())

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_resilience.console import name_ranks, say
+from lightning_resilience._util.console import name_ranks, say
 from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, describe_exception
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.diagnosis.stacks import Frame, users_frame

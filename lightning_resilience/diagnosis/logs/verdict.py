@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from lightning_resilience.console import name_ranks
+from lightning_resilience._util.console import name_ranks
+from lightning_resilience._util.redaction import redact
 from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence
 from lightning_resilience.diagnosis.incident import Incident, Kind
 from lightning_resilience.diagnosis.logs.identities import Identities
@@ -13,7 +14,6 @@ from lightning_resilience.diagnosis.logs.reader import LogReader, Sighting
 from lightning_resilience.diagnosis.logs.tracebacks import activity
 from lightning_resilience.diagnosis.stacks import users_frame
 from lightning_resilience.diagnosis.verdict import UNKNOWN_PHASE, judge, overview, signal_name
-from lightning_resilience.redaction import redact
 
 _SIGNALS = {"Killed": "SIGKILL", "Segmentation fault": "SIGSEGV", "Bus error": "SIGBUS", "Aborted": "SIGABRT"}
 # No launcher and no peer ends a process with these, short of a timeout.

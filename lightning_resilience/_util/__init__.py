@@ -1,0 +1,1 @@
+"""Plumbing: the console, files, processes, serialization."""

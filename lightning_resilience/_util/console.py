@@ -1,0 +1,39 @@
+"""The one way in which this package writes to the console."""
+
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+from lightning_resilience._util.redaction import redact
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MOST_RANGES = 6
+
+
+def printable(text: str) -> str:
+    """An exception's text is the user's data: it must not be able to drive the terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], redact(text))
+
+
+def say(*messages: str) -> None:
+    """Print each line behind our prefix, in one write so that other ranks can't cut in."""
+    text = printable("\n".join(messages))
+    with suppress(OSError, ValueError):  # a closed console must not stop a save
+        clear_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
+        sys.stderr.write(clear_progress_bar + "".join(f"[resilience] {line}\n" for line in text.split("\n")))
+        sys.stderr.flush()
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return "rank 3" or "ranks 0-2, 5", short for any world size."""
+    ordered = sorted(ranks)
+    ranges: list[list[int]] = []
+    for rank in ordered:
+        if ranges and ranges[-1][-1] == rank - 1:
+            ranges[-1].append(rank)
+        else:
+            ranges.append([rank])
+    named = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in ranges[:_MOST_RANGES]]
+    unnamed = sum(map(len, ranges[_MOST_RANGES:]))
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(named) + (f" and {unnamed} more" if unnamed else "")

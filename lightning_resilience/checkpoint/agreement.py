@@ -1,0 +1,115 @@
+"""Has all hosts resume from one checkpoint: the newest whole one that any of them can see."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import BinaryIO, TypeVar
+
+from lightning_resilience._util.console import name_ranks, say
+from lightning_resilience.comm.chunks import receive_chunked, send_chunked
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.waiting import wait_for_other_ranks
+from lightning_resilience.runs.checkpoint_files import CheckpointFiles
+from lightning_resilience.runs.names import Checkpoint
+
+T = TypeVar("T")
+_BLOCK_BYTES = 2**26
+_MOST_TURNS = 5
+
+
+class UnloadableError(RuntimeError):
+    restart_may_help = False
+
+
+class Handout:
+    """The first rank of each host looks at that host's files."""
+
+    def __init__(self, control: ControlStore, files: CheckpointFiles, seconds: float) -> None:
+        self._control, self._files, self._seconds = control, files, seconds
+
+    def agree(self, *, restarted: bool, trust_other_hosts: bool) -> Checkpoint | None:
+        """Return once the checkpoint is on this host. Every rank raises if there are only damaged ones."""
+        control, leader = self._control, min(self._control.node.processes)
+        for turn in range(_MOST_TURNS):
+            if control.rank == leader:
+                found = self._look(restarted) if control.rank == 0 or trust_other_hosts else {"has": None}
+                control.put(f"checkpoint-{turn}.{control.rank}", json.dumps(found).encode())
+            if control.rank == 0:
+                control.put(f"checkpoint-{turn}", json.dumps(self._decide(turn)).encode())
+            decision = json.loads(self._await(partial(control.get, f"checkpoint-{turn}")))
+            # Hosts share the checking of a folder, so one that another has set aside takes a second look.
+            if not (decision.get("is_folder") and decision["lacking"]):
+                break
+        else:
+            raise UnloadableError(f"A sharded checkpoint needs a folder that all hosts share: {self._files.folder}")
+        if "error" in decision:
+            raise UnloadableError(decision["error"])
+        if decision["has"] is None:
+            return None
+        checkpoint, lacking = Checkpoint(*decision["has"]), decision["lacking"]
+        if control.rank == decision["holder"] and lacking:
+            say(f"step {checkpoint.step} is on the host of rank {control.rank}, and is sent to {name_ranks(lacking)}.")
+            self._send(checkpoint, lacking)
+        elif control.rank in lacking:
+            self._files.add(checkpoint, self._receive)
+        elif leader in lacking:
+            self._await(lambda: self._files.path_of(checkpoint).exists() or None)
+        return checkpoint
+
+    def _look(self, restarted: bool) -> dict[str, object]:
+        leaders, files = self._control.leaders, self._files
+        try:
+            newest = files.newest_whole(
+                needs_remote=not restarted, is_own_share=lambda n: leaders[n % len(leaders)] == self._control.rank
+            )
+        except (OSError, ValueError) as error:
+            return {"has": None, "error": str(error)}
+        return {"has": newest, "is_folder": newest is not None and not files.path_of(newest).is_file()}
+
+    def _decide(self, turn: int) -> dict[str, object]:
+        ranks = self._control.leaders
+        answers: dict[int, bytes] = {}
+
+        def gather() -> bool | None:
+            answers.update(self._control.collect(f"checkpoint-{turn}", [rank for rank in ranks if rank not in answers]))
+            return len(answers) == len(ranks) or None
+
+        self._await(gather)
+        hosts = {rank: json.loads(answers[rank]) for rank in ranks}
+        newest = max((found["has"] for found in hosts.values() if found["has"]), default=None)
+        if newest is None:
+            return next((found for found in hosts.values() if "error" in found), {"has": None})
+        holder = next(rank for rank, found in hosts.items() if found["has"] == newest)
+        if hosts[holder]["is_folder"] and (failed := next((f for f in hosts.values() if "error" in f), None)):
+            return dict(failed)
+        return {
+            **hosts[holder],
+            "holder": holder,
+            "lacking": [r for r, found in hosts.items() if found["has"] != newest],
+        }
+
+    def _send(self, checkpoint: Checkpoint, receivers: list[int]) -> None:
+        def all_have(label: bytes) -> bool | None:
+            return list(self._control.collect("transfer", receivers).values()) == [label] * len(receivers) or None
+
+        with self._files.path_of(checkpoint).open("rb") as file:
+            while True:
+                label, block = str(file.tell()), file.read(_BLOCK_BYTES)
+                send_chunked(self._control, "transfer", label, block)
+                self._await(partial(all_have, label.encode()))
+                if not block:
+                    return
+
+    def _receive(self, file: BinaryIO) -> None:
+        while True:
+            label = str(file.tell())
+            file.write(block := self._await(partial(receive_chunked, self._control, "transfer", label)))
+            self._control.put(f"transfer.{self._control.rank}", label.encode())
+            if not block:
+                return
+
+    def _await(self, look: Callable[[], T | None]) -> T:
+        found = wait_for_other_ranks(lambda _: look(), self._seconds)
+        if found is None:
+            raise RuntimeError(f"The ranks did not agree on a checkpoint within {self._seconds:g} s.")
+        return found

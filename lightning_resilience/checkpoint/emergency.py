@@ -1,0 +1,142 @@
+"""Saves a checkpoint while the job is stuck or broken, with no collective."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from lightning_resilience.checkpoint.plan import Offer, Plan, Saver, choose
+from lightning_resilience.comm import stalls
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.runs.checkpoint_files import CheckpointFiles
+from lightning_resilience.state.gate import Overtaken, UpdateGate
+
+
+class Outcome(NamedTuple):
+    #: The rank that wrote the checkpoint; None if there was nothing new to write, or no rank could.
+    saver: int | None = None
+    problem: str | None = None
+    #: The step of the run's newest checkpoint.
+    step: int | None = None
+    #: Whether the next update began before the weights were read, so that a later step may be there to save.
+    overtaken: bool = False
+
+    def describe(self, steps_finished: int) -> str:
+        lost = max(steps_finished - (self.step or 0), 0)
+        cost = {0: "no step is lost", 1: "1 step is lost"}.get(lost, f"{lost} steps are lost")
+        if self.saver is not None:
+            return f"rank {self.saver} saved step {self.step}, so {cost}."
+        earlier = "the run has no checkpoint" if self.step is None else f"the newest checkpoint is of step {self.step}"
+        if self.problem:
+            return f"saving failed ({self.problem}); {earlier}, so {cost}."
+        if lost:
+            return f"no live rank holds a whole later state; {earlier}, so {cost}."
+        return "there is nothing to save yet." if self.step is None else f"step {self.step} is saved, so {cost}."
+
+
+class EmergencyCheckpointer:
+    def __init__(self, control: ControlStore, gate: UpdateGate, files: CheckpointFiles, time_limit: float) -> None:
+        self._control, self._gate, self._files, self._time_limit = control, gate, files, time_limit
+        #: How long a rank may take to make its offer, for which it may have to copy its shards.
+        self.time_to_offer = 2.0
+        #: None until training begins.
+        self.saver: Saver | None = None
+
+    def save(
+        self,
+        occasion: str,
+        ranks: Sequence[int],
+        *,
+        patience: float,
+        oldest_left: int | None = None,
+        exact_only: bool = False,
+    ) -> Outcome:
+        """Every rank in `ranks` calls this within `patience` seconds, and all get the same outcome."""
+        control = self._control
+        control.put(f"offer-{occasion}.{control.rank}", json.dumps(self._offer()).encode())
+        decided = json.loads(
+            control.agree(f"plan-{occasion}", lambda: self._plan(occasion, ranks, patience, oldest_left), patience + 3)
+        )
+        outcome = Outcome()
+        if decided:
+            plan = Plan(*decided)
+            lone_host = all(saver in control.node.processes for saver in plan.savers)
+            if self.saver and control.store and not lone_host and control.claim_on_node(f"sender-{occasion}"):
+                start_sending(control, self.saver, plan.serial, wait=False)
+            for saver in plan.savers:
+                outcome = self._await_saver(occasion, plan, saver, exact_only)
+                if outcome.saver is not None or outcome.problem == self._too_slow:
+                    break
+        return outcome if outcome.saver is not None else outcome._replace(step=self._files.newest_step())
+
+    @property
+    def _too_slow(self) -> str:
+        return f"it took longer than the checkpoint timeout of {self._time_limit:g} s"
+
+    def _offer(self) -> Offer:
+        if (saver := self.saver) is None:
+            return Offer(-1, [])
+
+        def prepare() -> None:
+            with suppress(Exception):  # then an older shard copy must do
+                saver.prepare()
+
+        thread = stalls.start_reporting(self._control, key := f"saving.{self._control.rank}", prepare)
+        if all(thread.is_alive() for _ in stalls.polls_while_moving(self._control, [key], self._time_limit)):
+            self._gate.evict_readers()
+        return saver.offer()
+
+    def _plan(self, occasion: str, ranks: Sequence[int], patience: float, oldest_left: int | None) -> bytes:
+        found = self._control.await_all(f"offer-{occasion}", list({*ranks, self._control.rank}), patience)
+        plan = choose(
+            {rank: Offer(*json.loads(data)) for rank, data in found.items()},
+            oldest_left,
+            self.saver.parts if self.saver else 1,
+        )
+        newest = self._files.newest()
+        return json.dumps(None if plan and newest and newest.serial >= plan.serial else plan).encode()
+
+    def _await_saver(self, occasion: str, plan: Plan, saver: int, exact_only: bool) -> Outcome:
+        control, key = self._control, f"outcome-{occasion}.{saver}"
+
+        def write() -> None:
+            try:
+                outcome = self._write(plan, exact_only)
+            except Exception as error:
+                outcome = Outcome(problem=f"{type(error).__name__} on rank {saver}: {error}".partition("\n")[0])
+            with suppress(OSError):  # it may end long after it was given up
+                control.put_once(key, json.dumps(outcome).encode())
+
+        if saver == control.rank:  # on a thread, since a stuck device or a dead file server never answers
+            stalls.start_reporting(control, f"saving.{saver}", write)
+        answer, waited = None, 0.0
+        for waited in stalls.polls_while_moving(control, [f"saving.{saver}"], self._time_limit):  # noqa: B007
+            saver_is_there = control.can_hear(saver)
+            if answer := control.get(key):
+                break
+            if not saver_is_there:
+                return Outcome(problem=f"rank {saver} was lost while it saved")
+        stalled = f"rank {saver} made no progress with it for {stalls.STALL_SECONDS:g} s"
+        given_up = Outcome(problem=self._too_slow if waited > self._time_limit - 1 else stalled)
+        outcome = Outcome(*json.loads(answer or control.put_once(key, json.dumps(given_up).encode())))
+        if saver == control.rank and outcome.problem:
+            self._gate.evict_readers()
+        return outcome
+
+    def _write(self, plan: Plan, exact_only: bool) -> Outcome:
+        assert self.saver is not None
+        try:
+            written = self.saver.write(plan.serial, wait=False, exact_only=exact_only)
+        except Overtaken:
+            return Outcome(overtaken=True)
+        return Outcome(self._control.rank, step=plan.step) if written else Outcome()
+
+
+def start_sending(control: ControlStore, saver: Saver, serial: int, *, wait: bool) -> None:
+    """Pass this host's part of a checkpoint on to the rank that writes it."""
+
+    def send() -> None:
+        with suppress(OSError):  # the call may end, and its scratch folder go, meanwhile
+            saver.send(serial, wait=wait)
+
+    stalls.start_reporting(control, f"sending.{min(control.node.processes)}", send)

@@ -1,0 +1,190 @@
+"""Saves a healthy job: now and then, before a risky phase, before its time is up, and when memory runs short."""
+
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Protocol
+
+from lightning_resilience._util.console import say
+from lightning_resilience._util.memory import tightest_memory
+from lightning_resilience.checkpoint.emergency import start_sending
+from lightning_resilience.checkpoint.plan import Saver
+from lightning_resilience.checkpoint.schedule import Schedule
+from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience.state.gate import Overtaken, StepSnapshot, UpdateGate, serial_of
+from lightning_resilience.watch.watchdog import TICK, Watchdog
+
+_MEMORY_LEVELS = (0.9, 0.97)
+_TIME_BETWEEN_LOOKS = 1.0
+
+
+class Keeper(Protocol):
+    """Holds a snapshot's state while training goes on."""
+
+    def keep_own_state(self, snapshot: StepSnapshot) -> None: ...
+    def keep_copy(self, snapshot: StepSnapshot) -> bool: ...
+    def saving(self) -> AbstractContextManager[None]: ...
+
+
+class PeriodicCheckpointer:
+    """Rank 0 decides and writes. It names a snapshot ahead, so that the others keep their states without a collective.
+
+    All but the `_in_background` work belongs to the training thread.
+    """
+
+    def __init__(
+        self,
+        watchdog: Watchdog,
+        gate: UpdateGate,
+        saver: Saver,
+        folder: RunFolder,
+        keeper: Keeper,
+        schedule: Schedule,
+        every_n_steps: int | None,
+    ) -> None:
+        self._control, self._gate, self._saver, self._folder = watchdog.control, gate, saver, folder
+        self._keeper, self._schedule, self._every_n_steps = keeper, schedule, every_n_steps
+        self._heard = watchdog.heard
+        self._step: int | None = None
+        self._served = self._saved = self._announced = -1
+        self._clock = self._looked = time.monotonic()
+        self._step_seconds, self._lead_seconds = 0.0, 3 * TICK
+        self._memory_level, self._memory_news = 0, b""
+        self._problem, self._writes_next = "", False
+        self._thread: threading.Thread | None = None
+        self._written = threading.Event()
+        self._written.set()
+        if self._control.store:
+            watchdog.listen("save-at")
+            if self._control.rank == 0:
+                watchdog.listen("memory-short")
+            elif self._control.rank == min(self._control.node.processes):
+                watchdog.listen("states-wanted", self._send_states)
+        if self._control.rank == 0 and self._folder.checkpoints.newest():
+            self._in_background(self._folder.secure)  # the last attempt left that to this one, to restart sooner
+
+    def after_step(self, step: int, batches_done: int) -> None:
+        now, earlier = time.monotonic(), self._step
+        self._step_seconds, self._clock, self._step = now - self._clock, now, step
+        self._look_at_memory(now)
+        by_count = self._every_n_steps and step % self._every_n_steps == 0 and step != earlier
+        if self._control.rank == 0 and self._announced <= self._served and not by_count:
+            self._writes_next = self._wants_to_save(now)
+            if self._writes_next or self._schedule.wants_shard_copy(now):
+                self._announce(batches_done)
+        target = self._announced if self._control.rank == 0 else int(self._message("save-at") or -1)
+        if not (by_count or self._served < target <= serial_of(batches_done, "after_batch")):
+            return
+        self._gate.await_pending()
+        if self._gate.live and (snapshot := self._gate.last):
+            self._served = snapshot.serial
+            self._keeper.keep_own_state(snapshot)
+            self._schedule.note_shard_copy(now, time.monotonic() - now)
+            if self._control.rank == 0 and (by_count or self._writes_next):
+                self._save(snapshot)
+
+    def before_risk(self) -> None:
+        """Before an evaluation or work on rank 0, which the other ranks may not know of."""
+        self._gate.await_pending()
+        held = max(self._gate.held_states(), key=lambda held: held.snapshot.serial, default=None)
+        if held is None or held.host_is_ahead or held.snapshot.serial <= self._saved:
+            return
+        if held.copy is None:
+            self._keeper.keep_own_state(held.snapshot)
+        if self._control.rank == 0 and not self._is_busy and self._schedule.is_worth_saving(time.monotonic()):
+            self._save(held.snapshot)
+
+    def finish(self, *, with_upload: bool) -> None:
+        self._written.wait()
+        if self._thread and with_upload:
+            self._thread.join()
+
+    @property
+    def _is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def _message(self, key: str) -> bytes | None:
+        return self._control.node.read(key) or self._heard.get(key)
+
+    def _look_at_memory(self, now: float) -> None:
+        control = self._control
+        if now - self._looked < _TIME_BETWEEN_LOOKS or control.rank != min(control.node.processes):
+            return
+        self._looked, memory = now, tightest_memory()
+        if lease := self._folder.lease:
+            lease.step = self._step or 0
+        level = sum(memory.share >= share for share in _MEMORY_LEVELS)
+        if level > self._memory_level:
+            say(f"saving, as rank {control.rank}'s host has used {memory.share:.0%} of {memory.limit / 2**30:.1f} GiB.")
+            control.put("memory-short", secrets.token_hex(8).encode())
+        if level > self._memory_level or memory.share < _MEMORY_LEVELS[0] - 0.1:  # not again for each wobble
+            self._memory_level = level
+
+    def _wants_to_save(self, now: float) -> bool:
+        if self._is_busy:
+            return False
+        before, self._memory_news = self._memory_news, self._message("memory-short") or b""
+        return self._memory_news != before or self._schedule.is_due(now, self._step_seconds)
+
+    def _announce(self, batches_done: int) -> None:
+        """This host's ranks read it before their next snapshot, which takes this rank's next all-reduce."""
+        lead = math.ceil(self._lead_seconds / max(self._step_seconds, 1e-3)) if self._control.store else 1
+        self._announced = serial_of(batches_done + lead * (self._control.world_size > 1), "after_batch")
+        self._control.put("save-at", str(self._announced).encode())
+
+    def _save(self, snapshot: StepSnapshot) -> None:
+        with self._keeper.saving():
+            self.finish(with_upload=True)  # only the user's cadence gets here while a save is under way
+            began = self._schedule.last_save = time.monotonic()
+            self._saved = snapshot.serial
+            if self._keeper.keep_copy(snapshot):
+                pinned = ExitStack()  # at once, or the next copy might take this one's place before the thread runs
+                self._written.clear()
+                pinned.callback(self._written.set)
+                pinned.enter_context(self._gate.reading(self._gate.copied))
+                self._in_background(partial(self._write_and_secure, snapshot, began, time.monotonic() - began, pinned))
+            elif self._write(snapshot, began, None):  # from the live weights, with no copy
+                self._in_background(partial(self._secure, began))
+
+    def _write_and_secure(self, snapshot: StepSnapshot, began: float, paused: float, pinned: ExitStack) -> None:
+        with pinned:
+            written = self._write(snapshot, began, paused)
+        if written:
+            self._secure(began)
+
+    def _write(self, snapshot: StepSnapshot, began: float, paused: float | None) -> bool:
+        cpu = time.thread_time()
+        try:
+            if self._control.store:
+                self._control.put("states-wanted", str(snapshot.serial).encode())
+            if not self._saver.write(snapshot.serial, wait=True, exact_only=True):
+                self._lead_seconds = min(2 * self._lead_seconds, 10.0)
+                return False
+        except Overtaken:
+            return False
+        except Exception as error:
+            if self._problem != (problem := type(error).__name__):
+                say(f"saving step {snapshot.step} as a precaution failed ({problem}: {error}). Training goes on.")
+            self._problem = problem
+            return False
+        self._problem = ""
+        # The writing thread competes with training for the CPU and the GIL, so its time counts in full.
+        self._schedule.cost = self._schedule.shard_copy_cost + (
+            time.monotonic() - began if paused is None else paused + time.thread_time() - cpu
+        )
+        return True
+
+    def _secure(self, began: float) -> None:
+        self._folder.secure()
+        self._schedule.duration = time.monotonic() - began
+
+    def _send_states(self, serial: bytes) -> None:
+        start_sending(self._control, self._saver, int(serial), wait=True)
+
+    def _in_background(self, work: Callable[[], object]) -> None:
+        self._thread = threading.Thread(target=work, name="resilience-save", daemon=True)
+        self._thread.start()

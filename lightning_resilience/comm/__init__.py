@@ -1,0 +1,1 @@
+"""Messages between ranks, outside the process group."""

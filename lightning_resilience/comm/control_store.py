@@ -1,0 +1,127 @@
+"""Messages between the ranks of one Trainer call."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from lightning_resilience._util.progress import note_progress
+from lightning_resilience.comm.node import Node
+from lightning_resilience.watch.stopwatch import running_time
+
+if TYPE_CHECKING:  # it imports torch, which `fetch` does without
+    from lightning_resilience.comm.store import StoreLink
+
+
+# A request that takes over half a second counts as a store that does not answer.
+_KEYS_PER_REQUEST = 256
+
+
+def polls(seconds: float) -> Iterator[float]:
+    """Yield the time waited so far, often at first, until `seconds` have passed outside of suspensions."""
+    waited = 0.0
+    while waited <= seconds:
+        wall, cpu = time.monotonic(), time.process_time()
+        note_progress()  # a wait with a bound of its own
+        yield waited
+        time.sleep(min(0.002 + waited / 10, 0.2))
+        waited += running_time(time.monotonic() - wall, time.process_time() - cpu)
+
+
+class ControlStore:
+    """Ranks of one host talk through their `Node`, which no rank's death takes away; hosts talk through the store."""
+
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        node: Node,
+        token: str,
+        store: "StoreLink | None",
+        leaders: Sequence[int] = (0,),
+    ) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.node = node
+        #: None when the job has one host.
+        self.store = store if len(node.processes) < world_size else None
+        self.token = token
+        #: The first rank of each host.
+        self.leaders = leaders
+
+    def store_key(self, key: str) -> str:
+        return f"{self.token}/{key}"
+
+    def put(self, key: str, value: bytes) -> None:
+        self.node.write(key, value)
+        if self.store:
+            self.store.put(self.store_key(key), value)
+
+    def put_once(self, key: str, value: bytes) -> bytes:
+        """Return the value of whoever wrote `key` first. Without the store, each host has a first of its own."""
+        first_here = self.node.write_once(key, value)
+        first = self.store.put_once(self.store_key(key), first_here) if self.store else None
+        if first and first != first_here:
+            self.node.write(key, first)
+        return first or first_here
+
+    def remove(self, key: str) -> None:
+        """For a key of `put_once` that every rank is done with."""
+        (self.node.path / key).unlink(missing_ok=True)
+        if self.store:
+            self.store.remove(self.store_key(key))
+
+    def claim(self, role: str) -> bool:
+        """True on one rank of the job."""
+        own = str(self.rank).encode()
+        return self.put_once(f"role-{role}", own) == own
+
+    def claim_on_node(self, role: str) -> bool:
+        own = str(self.rank).encode()
+        return self.node.write_once(f"node-role-{role}", own) == own
+
+    def get(self, key: str) -> bytes | None:
+        return self.get_many([key]).get(key)
+
+    def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        found = {key: value for key in keys if (value := self.node.read(key))}
+        remote = [key for key in keys if key not in found]
+        if self.store and remote:
+            for start in range(0, len(remote), _KEYS_PER_REQUEST):
+                some = remote[start : start + _KEYS_PER_REQUEST]
+                values = self.store.get([self.store_key(key) for key in some]) or []
+                found.update((key, value) for key, value in zip(some, values, strict=False) if value)
+        return found
+
+    def collect(self, topic: str, ranks: Sequence[int]) -> dict[int, bytes]:
+        """What those of `ranks` that have written `topic.RANK` wrote."""
+        found = self.get_many([f"{topic}.{rank}" for rank in ranks])
+        return {rank: found[f"{topic}.{rank}"] for rank in ranks if f"{topic}.{rank}" in found}
+
+    def await_all(self, topic: str, ranks: Sequence[int], patience: float) -> dict[int, bytes]:
+        """As `collect`, once each of `ranks` has written or is gone."""
+        found: dict[int, bytes] = {}
+        for _ in polls(patience):
+            expected = [rank for rank in ranks if rank not in found and self.can_hear(rank)]
+            found |= self.collect(topic, [rank for rank in ranks if rank not in found])
+            if all(rank in found for rank in expected):
+                break
+        return found
+
+    def can_hear(self, rank: int) -> bool:
+        """False if waiting for a message from `rank` is pointless."""
+        if rank in self.node.processes:
+            return self.node.processes[rank].state() in ("running", "traced") and not self.node.finished(rank)
+        return self.store is not None and self.store.answers
+
+    def agree(self, key: str, decide: Callable[[], bytes], patience: float) -> bytes:
+        """One rank decides and all get its answer. If it takes longer than `patience`, another one does."""
+        turn, own = 0, str(self.rank).encode()
+        while (decider := self.put_once(f"decider-{key}-{turn}", own)) != own:
+            for _ in polls(patience):
+                decider_is_there = self.can_hear(int(decider))
+                if answer := self.get(key):
+                    return answer
+                if not decider_is_there:
+                    break
+            turn += 1
+        return self.get(key) or self.put_once(key, decide())

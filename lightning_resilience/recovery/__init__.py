@@ -1,0 +1,1 @@
+"""From an alarm to the verdict, the save and the exit."""

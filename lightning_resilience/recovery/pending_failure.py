@@ -1,0 +1,139 @@
+"""Follows an exception from the Trainer into the user's script, which may yet handle it."""
+
+import atexit
+import dis
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from lightning_resilience._util.patches import Patches
+from lightning_resilience.comm.control_store import polls
+from lightning_resilience.launch.result import LONG_GRACE, SHORT_GRACE
+from lightning_resilience.recovery.shutdown import Shutdown, exit_now
+
+_pending: list["PendingFailure"] = []
+
+
+def every_rank_went_on() -> None:
+    """All ranks have reached another Trainer call, so all have handled the errors that they are not still handling."""
+    for pending_failure in _pending[:]:
+        if not pending_failure.led_to(sys.exc_info()[1]):
+            pending_failure.dismiss(withdraw=True)
+
+
+class PendingFailure:
+    """Ends the job if the script dies of the exception or another rank is stuck; otherwise withdraws the incident.
+
+    `exception` is None on a rank that finished the call in which another rank raised.
+    """
+
+    def __init__(
+        self, exception: BaseException | None, shutdown: Shutdown, lasting: Patches, withdraw: Callable[[], None]
+    ) -> None:
+        self._exception, self._shutdown, self._lasting, self._withdraw = exception, shutdown, lasting, withdraw
+        self._script = _script_frame()
+        self._dismissed = threading.Event()
+        self._condemned = False
+        self._deciding = threading.RLock()
+        self._guard_sigterm()
+        _pending.append(self)
+        atexit.register(self._at_exit)
+        threading.Thread(target=self._follow, name="resilience-pending-failure", daemon=True).start()
+
+    def led_to(self, later: BaseException | None) -> bool:
+        seen = set()
+        while later is not None and later is not self._exception and id(later) not in seen:
+            seen.add(id(later))
+            later = later.__cause__ or later.__context__
+        return later is not None and later is self._exception
+
+    def dismiss(self, *, withdraw: bool) -> None:
+        with self._deciding:
+            self._dismissed.set()
+            _pending.remove(self)
+            atexit.unregister(self._at_exit)
+            if withdraw:
+                self._withdraw()
+            self._lasting.undo()
+
+    def _guard_sigterm(self) -> None:
+        """torchrun answers the other ranks' exit with a SIGTERM, which must not cut the user's `except` short."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        previous = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if not self._shutdown.is_declared():
+                signal.signal(number, previous)
+                signal.raise_signal(number)
+
+        def restore() -> None:
+            if signal.getsignal(signal.SIGTERM) is handle:
+                signal.signal(signal.SIGTERM, previous)
+
+        signal.signal(signal.SIGTERM, handle)
+        self._lasting.on_undo(restore)
+
+    def _follow(self) -> None:
+        while not self._dismissed.wait(0.05):
+            with self._deciding:
+                if self._dismissed.is_set():
+                    return
+                # The main thread counts as ended before the interpreter waits for other threads and exit handlers.
+                script_died = not threading.main_thread().is_alive() and self._unhandled()
+                if script_died or self._shutdown.is_declared():
+                    self._condemn()
+                    break
+        if self._condemned:
+            for _ in polls(self._shutdown.result.grace):
+                pass
+            self._shutdown.leave()
+
+    def _condemn(self) -> None:
+        self._condemned = True
+        self._shutdown.declare()
+
+    def _ran_to_its_end(self) -> bool:
+        script = self._script
+        return script is not None and dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN")
+
+    def _ended_well(self) -> bool:
+        return self._ran_to_its_end() or script_ended_well() is True
+
+    def _unhandled(self) -> bool:
+        """Outside our agent `sys.exit` leaves no trace of its status or cause, so it counts as dying of the error."""
+        final = getattr(sys, "last_value", None)
+        return self._exception is not None and not self._ended_well() and (final is None or self.led_to(final))
+
+    def _at_exit(self) -> None:
+        shutdown, control = self._shutdown, self._shutdown.control
+        handled = not self._unhandled()
+        if handled:  # another rank may yet die of the error, or get stuck for want of this one
+            control.put(f"script-ended.{control.rank}", b"1")
+            for _ in polls(LONG_GRACE + SHORT_GRACE):
+                ended = control.collect("script-ended", range(control.world_size))
+                ended |= {rank: b"" for rank, process in control.node.processes.items() if process.state() == "exited"}
+                if shutdown.is_declared() or len(ended) == control.world_size or (control.store and control.store.lost):
+                    break
+        with self._deciding:
+            if handled and not shutdown.is_declared():
+                return self.dismiss(withdraw=self._ended_well())
+            self._condemn()
+        shutdown.see_others_out()
+        if self._ended_well() or self._exception is None:  # this rank has no error to die of, but the job has failed
+            exit_now(shutdown.result.incident.exit_status)
+
+
+def script_ended_well() -> bool | None:
+    """In an exit handler. None if Python does not tell: at the script's end, or after `sys.exit` outside our agent."""
+    final = getattr(sys, "last_value", None)
+    return None if final is None else isinstance(final, SystemExit) and not final.code
+
+
+def _script_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,1 @@
+"""The run's folder: its identity, lease, storage and files."""

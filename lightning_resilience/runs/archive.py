@@ -1,0 +1,67 @@
+"""One checkpoint file. `torch.save` writes a zip archive, whose CRC-32 of each entry is the file's checksum."""
+
+import errno
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from lightning_resilience._compat.torch_private import can_read_archive
+from lightning_resilience._util.progress import note_progress
+from lightning_resilience._util.serialization import is_ordinary
+
+# No checksum covers this flag, and torch reads an entry that has it as uninitialised memory.
+_FOLDER_FLAG = 0x10
+_BLOCK_BYTES = 2**23
+
+
+def are_finite(weights: Iterable[object]) -> bool:
+    """`aminmax` passes a NaN on, in one read and with no copy."""
+    for weight in weights:
+        if isinstance(weight, torch.Tensor) and is_ordinary(weight) and weight.is_floating_point():
+            note_progress()
+            if weight.numel() and weight.itemsize > 1 and not all(end.isfinite() for end in weight.aminmax()):
+                return False
+    return True
+
+
+class _ShowingProgress:
+    """torch writes each tensor in one call, however large."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush = file, file.flush
+
+    def write(self, data: memoryview) -> None:
+        for start in range(0, len(data), _BLOCK_BYTES):
+            self._file.write(data[start : start + _BLOCK_BYTES])
+            note_progress()
+
+
+def write(checkpoint: dict[str, Any], file: BinaryIO) -> None:
+    usual = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save(checkpoint, _ShowingProgress(file))  # type: ignore[arg-type]
+    except RuntimeError as error:  # a failed write comes out as an error about file positions
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    finally:
+        torch.serialization.set_crc32_options(usual)
+
+
+def damage_in(path: Path) -> str | None:
+    """Reads the whole file. Trouble with the storage is no damage, and raises."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                entry = archive.testzip()
+                has_folders = any(info.external_attr & _FOLDER_FLAG for info in archive.infolist())
+        except (zipfile.BadZipFile, EOFError, ValueError, RuntimeError, OSError, zlib.error) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.EINVAL, None):  # those: a wild offset
+                raise
+            return "it is cut short or its index is damaged"
+    if entry is None and (has_folders or not can_read_archive(path)):
+        return "its index is damaged"
+    return entry and "its checksum is wrong"

@@ -1,0 +1,167 @@
+"""A run's checkpoints: written locally, then made durable, uploaded and thinned out."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from lightning_resilience._util.console import say
+from lightning_resilience._util.files import PARTIAL_SUFFIX, write_whole
+from lightning_resilience._util.progress import note_progress
+from lightning_resilience._util.redaction import redact
+from lightning_resilience.runs import archive, folder_archive
+from lightning_resilience.runs.names import Checkpoint, checkpoints_among, expendable
+from lightning_resilience.runs.storage import Storage, retried
+
+_DAMAGED_SUFFIX = ".damaged"
+_SLOWEST_FLUSH = 10e6  # bytes a second; a flush shows no progress
+
+
+class CheckpointFiles:
+    def __init__(self, folder: Path, remote: Storage | None) -> None:
+        self.folder, self._remote = folder, remote
+        self._retired = False
+
+    def path_of(self, checkpoint: Checkpoint) -> Path:
+        return self.folder / checkpoint.name
+
+    def shown(self, checkpoint: Checkpoint) -> str:
+        return redact(f"{self._remote.url}/{checkpoint.name}") if self._remote else str(self.path_of(checkpoint))
+
+    def local(self) -> list[Checkpoint]:
+        """Oldest first."""
+        return checkpoints_among(path.name for path in self.folder.glob("*.ckpt"))
+
+    def _uploaded(self) -> list[Checkpoint]:
+        return (
+            [found for found in checkpoints_among(self._remote.names()) if self._is_uploaded(found)]
+            if self._remote
+            else []
+        )
+
+    def _is_uploaded(self, checkpoint: Checkpoint) -> bool:
+        """A folder is uploaded file by file, with its checksums last."""
+        assert self._remote is not None
+        return not self._remote.is_folder(checkpoint.name) or folder_archive.CHECKSUMS in self._remote.names(
+            checkpoint.name
+        )
+
+    def newest(self) -> Checkpoint | None:
+        """Of those on this host, which include the one that the attempt began from."""
+        return max(self.local(), default=None)
+
+    def newest_step(self) -> int | None:
+        newest = self.newest()
+        return None if newest is None else newest.step
+
+    def newest_whole(
+        self, *, needs_remote: bool, is_own_share: Callable[[int], bool] = lambda _: True
+    ) -> Checkpoint | None:
+        """Checked, and on this host. Damaged ones are set aside, unless that would leave none."""
+        try:
+            uploaded = self._uploaded()
+        except OSError as error:
+            if needs_remote:
+                raise
+            say(f"going by this host's checkpoints, since the storage does not answer: {error}")
+            uploaded = []
+        damaged: dict[Checkpoint, str] = {}
+        for checkpoint in sorted({*self.local(), *uploaded}, reverse=True):
+            with suppress(FileNotFoundError):  # another host has set it aside
+                if (damage := self._fetch_and_check(checkpoint, checkpoint in uploaded, is_own_share)) is None:
+                    self._set_aside(damaged)
+                    return checkpoint
+                damaged[checkpoint] = damage
+        if damaged:
+            newest, damage = next(iter(damaged.items()))
+            raise ValueError(
+                f"The run's checkpoint {self.shown(newest)} can't be loaded: {damage}, and no older one is whole. "
+                "Restore it, or start afresh with ResilienceCallback(resume=False)."
+            )
+        return None
+
+    def _fetch_and_check(
+        self, checkpoint: Checkpoint, is_uploaded: bool, is_own_share: Callable[[int], bool]
+    ) -> str | None:
+        path, remote = self.path_of(checkpoint), self._remote
+
+        def check() -> str | None:
+            return folder_archive.damage_in(path, is_own_share) if path.is_dir() else archive.damage_in(path)
+
+        if remote and is_uploaded:
+            if path.exists() and check() is None:
+                return None
+            for name in remote.names(checkpoint.name) if remote.is_folder(checkpoint.name) else [""]:
+                remote.download(f"{checkpoint.name}/{name}", path / name)
+        return retried(check)
+
+    def _set_aside(self, damaged: dict[Checkpoint, str]) -> None:
+        """Or it would count as the newest, and keep that step from being saved again."""
+        for checkpoint, damage in damaged.items():
+            with suppress(FileNotFoundError):
+                (path := self.path_of(checkpoint)).rename(f"{path}{_DAMAGED_SUFFIX}")
+                say(f"skipping {self.shown(checkpoint)}, since {damage}. It is kept as *{_DAMAGED_SUFFIX}.")
+            if self._remote:
+                self._remote.rename(checkpoint.name, _DAMAGED_SUFFIX)
+
+    def add(self, checkpoint: Checkpoint, write: Callable[[BinaryIO], None]) -> None:
+        """Does not wait for the disk: `secure` does, before any older checkpoint goes."""
+
+        def attempt() -> None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with write_whole(self.path_of(checkpoint), durable=False) as file:
+                write(file)
+
+        retried(attempt)
+
+    def secure(self) -> None:
+        local = self.local()
+        if not local:
+            return
+        for path in (*self.path_of(local[-1]).glob("*"), self.path_of(local[-1]), self.folder):
+            with suppress(FileNotFoundError):  # another save has overtaken this one
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    note_progress(os.fstat(descriptor).st_size / _SLOWEST_FLUSH)
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+        for checkpoint in expendable(local):
+            _remove(self.path_of(checkpoint))
+        if self._remote:
+            uploaded = self._uploaded()
+            for checkpoint in {local[-1], max((found for found in local if found.finite), default=local[-1])}:
+                if checkpoint not in uploaded:
+                    path = self.path_of(checkpoint)
+                    for file in sorted(path.glob("*"), key=lambda file: file.name == folder_archive.CHECKSUMS) or [
+                        path
+                    ]:
+                        self._remote.upload(file, file.relative_to(self.folder).as_posix())
+            for checkpoint in self._uploaded() if self._retired else expendable(self._uploaded()):
+                self._remote.remove(checkpoint.name)
+
+    def remove_partial(self) -> None:
+        """What saves that were killed have left."""
+        for partial in self.folder.glob(f".step-*{PARTIAL_SUFFIX}"):
+            _remove(partial)
+
+    def remove_local(self) -> None:
+        for checkpoint in self.local():
+            _remove(self.path_of(checkpoint))
+
+    def remove_uploaded(self) -> None:
+        self._retired = True  # for an upload that is still under way
+        for checkpoint in self._uploaded():
+            assert self._remote is not None
+            self._remote.remove(checkpoint.name)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        if path.is_dir():  # renamed first, so that a kill leaves no half of a checkpoint
+            shutil.rmtree(path.rename(path.with_name(f".step-{secrets.token_hex(4)}{PARTIAL_SUFFIX}")))
+        else:
+            path.unlink()

@@ -1,0 +1,45 @@
+"""A checkpoint that is a folder of shards. A list of its files' sizes and checksums makes it whole."""
+
+import json
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from lightning_resilience._util.progress import note_progress
+
+CHECKSUMS = "checksums.json"
+_BLOCK_BYTES = 2**22
+
+
+def measure(source: BinaryIO, on_block: Callable[[bytes], object] = len, limit: int = 2**62) -> list[int]:
+    """The size and the CRC-32 of what is left to read, up to `limit` bytes."""
+    size = checksum = 0
+    while block := source.read(min(_BLOCK_BYTES, limit - size)):
+        on_block(block)
+        note_progress()
+        size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return [size, checksum]
+
+
+def seal(folder: Path, files: Mapping[str, Sequence[int]]) -> None:
+    (folder / CHECKSUMS).write_text(json.dumps(files, indent=1))
+
+
+def damage_in(folder: Path, is_own_share: Callable[[int], bool]) -> str | None:
+    """The hosts share the reading: each checks the contents of some files, and the sizes of all."""
+    try:
+        for number, (name, expected) in enumerate(json.loads((folder / CHECKSUMS).read_bytes()).items()):
+            if (folder / name).stat().st_size != expected[0]:
+                return f"{name} is cut short"
+            if is_own_share(number):
+                with (folder / name).open("rb") as file:
+                    if measure(file) != expected:
+                        return f"the checksum of {name} is wrong"
+    except FileNotFoundError as error:
+        if not folder.exists():
+            raise
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, TypeError, AttributeError):
+        return f"{CHECKSUMS} is damaged"
+    return None

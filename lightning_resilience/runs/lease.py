@@ -1,0 +1,81 @@
+"""Keeps two live jobs out of one run's folder, also between a job's attempts and where file locks don't work."""
+
+import json
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from lightning_resilience._util.processes import ProcessId, pid_namespace
+from lightning_resilience.comm.control_store import polls
+from lightning_resilience.runs.storage import Storage
+
+FILE = ".tenant"
+RENEWAL = 10.0
+# A holder on another host is watched for this many renewals, unless its last one is far older than clocks differ.
+_WATCHED_RENEWALS, _LONG_AGO = 2.5, 300.0
+
+
+class LeaseHolder(NamedTuple):
+    namespace: str
+    #: The process that lasts as long as the job: its agent or torchrun, or else rank 0.
+    pid: int
+    started: float
+    time: float
+    #: How far it has trained, which is all that is known of a job that was killed whole.
+    step: int
+
+
+class Lease:
+    def __init__(self, storage: Storage, job: int) -> None:
+        self.step = 0
+        #: The last word of whoever had the folder before.
+        self.previous: LeaseHolder | None = None
+        self._storage, self._job = storage, ProcessId.of(job)
+        self._ended = threading.Event()
+        self._writing = threading.Lock()
+
+    def begin(self, *, was_ours: bool) -> bool:
+        """False if another job has it. `was_ours` says that an earlier attempt had it, perhaps on another host."""
+        found = self._storage.read(FILE)
+        with suppress(ValueError, TypeError):
+            self.previous = LeaseHolder(*json.loads(found or b""))
+        if (holder := self.previous) and not was_ours and holder[:2] != (pid_namespace(), self._job.pid):
+            if holder.namespace == pid_namespace():
+                if ProcessId(holder.pid, holder.started).state() != "exited":
+                    return False
+            elif time.time() - holder.time < _LONG_AGO and self._is_renewed(found):
+                return False
+        try:
+            self._renew(exclusive=found is None)
+        except FileExistsError:
+            return False
+        threading.Thread(target=self._keep_renewing, name="resilience-lease", daemon=True).start()
+        return True
+
+    def end(self) -> None:
+        """A job with a launcher may come back. A plain process gives the folder up, since it may live on."""
+        self._ended.set()
+        if self._job.pid == os.getpid() and self._writing.acquire(timeout=RENEWAL):
+            with suppress(OSError):
+                self._storage.remove(FILE)
+
+    def _is_renewed(self, before: bytes | None) -> bool:
+        next_look = 0.0
+        for waited in polls(_WATCHED_RENEWALS * RENEWAL):
+            if waited >= next_look:
+                next_look += RENEWAL / 10
+                if (now := self._storage.read(FILE)) != before:
+                    return now is not None
+        return False
+
+    def _renew(self, *, exclusive: bool = False) -> None:
+        holder = LeaseHolder(pid_namespace(), *self._job, time.time(), self.step)
+        self._storage.write(FILE, json.dumps(holder).encode(), exclusive=exclusive)
+
+    def _keep_renewing(self) -> None:
+        while not self._ended.wait(RENEWAL):
+            with self._writing, suppress(OSError):
+                if not self._ended.is_set():
+                    self._renew()

@@ -1,0 +1,221 @@
+"""The folder in which a run keeps its record, its incidents and its checkpoints."""
+
+import errno
+import fcntl
+import json
+import os
+import re
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning_resilience._util.console import say
+from lightning_resilience._util.files import write_whole
+from lightning_resilience.diagnosis.incident import Incident, read_incidents
+from lightning_resilience.runs.checkpoint_files import CheckpointFiles
+from lightning_resilience.runs.lease import Lease
+from lightning_resilience.runs.storage import Root, Storage, check_url, retried
+
+FORMAT = 1
+_RECORD = "run.json"
+
+
+class RunFolder:
+    """With a URL, the local folder is a working copy: all is written here first, and uploaded by `secure`."""
+
+    def __init__(self, path: Path, url: str | None = None) -> None:
+        self.path, self.url = path, url
+        self._remote = Storage(url) if url else None
+        self.checkpoints = CheckpointFiles(path / "checkpoints", Storage(f"{url}/checkpoints") if url else None)
+        self.lease: Lease | None = None
+        self._lock: int | None = None
+
+    def encode(self) -> str:
+        return json.dumps([str(self.path), self.url])
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> "RunFolder":
+        path, url = json.loads(text)
+        return cls(Path(path), url)
+
+    @classmethod
+    def open(cls, root: Root, name: str, job: int, *, resume: bool) -> "RunFolder":
+        """The latest run of that name if it is unfinished and no live job has it, or else a new one."""
+        if root.url:
+            check_url(root.url)
+        root.path.mkdir(parents=True, exist_ok=True)
+        pattern = re.compile(rf"{re.escape(name)}(?:@(\d+))?")
+        entries = Storage(root.url).names() if root.url else os.listdir(root.path)
+        taken = sorted(int(match[1] or 1) for entry in entries if (match := pattern.fullmatch(entry)))
+
+        def numbered(number: int) -> "RunFolder":
+            entry = name if number == 1 else f"{name}@{number}"
+            return cls(root.path / entry, root.url and f"{root.url}/{entry}")
+
+        for folder in map(numbered, reversed(taken if resume else [])):
+            if folder._is_finished() or folder.acquire(job):
+                if not folder._is_finished():
+                    return folder
+                folder.close()
+                break
+        number = max(taken, default=0)
+        while True:
+            number += 1
+            with suppress(FileExistsError):
+                (folder := numbered(number)).path.mkdir(exist_ok=root.url is not None)
+                if folder.acquire(job):
+                    return folder
+
+    def _is_finished(self) -> bool:
+        return bool(self._parse(self._remote.read(_RECORD))["finished"] if self._remote else self.record()["finished"])
+
+    def acquire(self, job: int, *, again: bool = False) -> bool:
+        """Take the folder, unless another live job has it. `job` is the process that lasts as long as this one."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by loader workers
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: this file system has no locks
+                self.close()
+                return False
+        has_copy = again and (self.path / _RECORD).exists()
+        try:
+            lease = Lease(self._remote or Storage(str(self.path)), job)
+            if not lease.begin(was_ours=again):
+                self.close()
+                return False
+            self.lease = lease
+            self._download_notes(keep_record=has_copy)
+        except OSError as error:
+            if not has_copy:
+                raise
+            say(f"going on with this host's copy of the run, since the storage fails: {error}")
+        if not (self.path / _RECORD).exists():
+            self.update(upload=True, id=secrets.token_hex(8))
+        self.checkpoints.remove_partial()
+        return True
+
+    def _download_notes(self, *, keep_record: bool) -> None:
+        if (remote := self._remote) is None:
+            return
+        if not keep_record:
+            record = remote.read(_RECORD)
+            if record is None or self._parse(record)["id"] != self.record()["id"]:
+                self.clear()  # the user has deleted that run there, to start afresh
+            if record is not None:
+                self._write(self.path / _RECORD, record)
+        for name in remote.names("incidents"):
+            if name.endswith(".json") and not (self.path / "incidents" / name).exists():
+                remote.download(f"incidents/{name}", self.path / "incidents" / name)
+
+    def adopt_remnant(self, *, is_new: bool) -> None:
+        """On a host that does not share rank 0's disk, and so has only checkpoints. Rank 0's host may be a new one."""
+        if self.record()["id"]:
+            return
+        if self.record()["finished"]:  # an earlier run of this name
+            self.clear()
+        if is_new and "@" not in self.path.name and not self.checkpoints.local():
+            later = re.compile(rf"{re.escape(self.path.name)}@(\d+)")
+            numbered = [(int(m[1]), path) for path in self.path.parent.glob("*@*") if (m := later.fullmatch(path.name))]
+            if numbered and not ((latest := max(numbered)[1]) / _RECORD).exists():
+                with suppress(OSError):
+                    self.path.mkdir(exist_ok=True)
+                    (latest / "checkpoints").rename(self.checkpoints.folder)
+
+    def mark_remnant_finished(self) -> None:
+        if self.path.exists() and not (self.path / _RECORD).exists():
+            self.update(finished=True)
+
+    def is_finished_here(self) -> bool:
+        with suppress(OSError, ValueError):
+            return bool(self.record()["finished"])
+        return False
+
+    def clear(self) -> None:
+        """Forget what this host has of another run of the same name."""
+        for stale in (self.path / _RECORD, *self.path.glob("incidents/*.json")):
+            stale.unlink(missing_ok=True)
+        self.checkpoints.remove_local()
+
+    def close(self) -> None:
+        if self.lease:
+            self.lease.end()
+            self.lease = None
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def record(self) -> dict[str, Any]:
+        with suppress(FileNotFoundError):
+            return self._parse((self.path / _RECORD).read_bytes())
+        return self._parse(None)
+
+    def _parse(self, data: bytes | None) -> dict[str, Any]:
+        path = f"{self.url or self.path}/{_RECORD}"
+        empty = {"format": FORMAT, "id": "", "finished": False, "attempts": [], "loggers": []}
+        try:
+            record = empty if data is None else json.loads(data)
+            found = record["format"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error}). Delete that file to resume from the checkpoints.") from None
+        if found != FORMAT:
+            raise ValueError(f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade the package.")
+        return empty | dict(record)
+
+    def update(self, *, upload: bool = False, **changes: object) -> None:
+        data = json.dumps(self.record() | changes, indent=1).encode()
+        self._write(self.path / _RECORD, data)
+        if upload and self._remote:
+            self._remote.write(_RECORD, data)
+
+    def mark_finished(self) -> None:
+        """The same command is to start anew. Local checkpoints stay, for a restart within this job."""
+        self.update(upload=True, finished=True)
+        self._upload_incidents()
+        self.checkpoints.remove_uploaded()
+
+    def incidents(self) -> list[Incident]:
+        return read_incidents(self.path)
+
+    def add_incident(self, incident: Incident, in_place_of: Path | None = None) -> Path:
+        when = time.strftime("%Y%m%dT%H%M%S", time.gmtime(incident.time)) + f".{int(incident.time % 1 * 1000):03d}Z"
+        path = in_place_of or self.path / "incidents" / f"{when}-{incident.kind}-{secrets.token_hex(2)}.json"
+        self._write(path, incident.encode())
+        return path
+
+    def remove_incident(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        if self._remote:
+            self._remote.remove(f"incidents/{path.name}")
+
+    def secure(self) -> None:
+        """Make what this host has written outlast the host. It may take minutes, and says if it fails."""
+        try:
+            self.checkpoints.secure()
+            self._upload_incidents()
+            if self._remote and self.lease:
+                self._remote.upload(self.path / _RECORD, _RECORD)
+        except OSError as error:
+            if self.record()["finished"]:  # its files have gone from under the upload
+                return
+            trouble = f"uploading to {self.url}" if self.url else "flushing the checkpoint to disk"
+            say(f"{trouble} failed ({error}). The files stay in {self.path}, and the next save tries again.")
+
+    def _upload_incidents(self) -> None:
+        if self._remote:
+            uploaded = self._remote.names("incidents")
+            for path in self.path.glob("incidents/*.json"):
+                if path.name not in uploaded:
+                    self._remote.upload(path, f"incidents/{path.name}")
+
+    @staticmethod
+    def _write(path: Path, data: bytes) -> None:
+        def attempt() -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with write_whole(path) as file:
+                file.write(data)
+
+        retried(attempt)

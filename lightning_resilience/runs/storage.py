@@ -1,0 +1,155 @@
+"""Where the runs' folders are: a local folder, which a URL may stand behind."""
+
+import errno
+import os
+import posixpath
+import secrets
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import fsspec
+import tenacity
+
+from lightning_resilience._util.files import PARTIAL_SUFFIX, write_whole
+from lightning_resilience._util.progress import note_progress, progress_listener
+from lightning_resilience._util.redaction import redact
+
+T = TypeVar("T")
+_TRIES = 5
+_TIME_FOR_A_REQUEST = 60.0  # an upload's may carry 50 MB
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+_REMEDY = "Give a writable folder or URL as ResilienceCallback(dirpath=...) or Trainer(default_root_dir=...)."
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, FileNotFoundError | FileExistsError | PermissionError | NotADirectoryError):
+        return False
+    return isinstance(error, OSError) and error.errno not in _LASTING
+
+
+def retried(action: Callable[[], T]) -> T:
+    """For about 3 s, on top of what a storage client does itself."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_exponential(0.2) + tenacity.wait_random(0, 0.1),
+        stop=tenacity.stop_after_attempt(_TRIES),
+        reraise=True,
+    )(action)
+
+
+class Storage:
+    """A folder at a path or a URL. Every failure is an `OSError`, whatever the back end raises."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+
+    @cached_property
+    def _opened(self) -> tuple[Any, str]:
+        options = {"use_listings_cache": False} if "://" in self.url else {}
+        if not options:
+            return fsspec.filesystem("file"), self.url  # a path is no pattern, even with "::" in it
+        return fsspec.core.url_to_fs(self.url, **options)  # type: ignore[no-any-return]
+
+    def _do(self, name: str, action: Callable[[Any, str], T]) -> T:
+        system, root = self._opened
+
+        def attempt() -> T:
+            note_progress(_TIME_FOR_A_REQUEST)
+            try:
+                return action(system, posixpath.join(root, name).rstrip("/"))
+            except OSError:
+                raise
+            except Exception as error:
+                raise OSError(redact(f"{self.url}: {type(error).__name__}: {error}")) from error
+
+        return retried(attempt)
+
+    def names(self, folder: str = "") -> list[str]:
+        with suppress(FileNotFoundError):
+            return [
+                posixpath.basename(path.rstrip("/")) for path in self._do(folder, lambda s, p: s.ls(p, detail=False))
+            ]
+        return []
+
+    def is_folder(self, name: str) -> bool:
+        return bool(self._do(name, lambda system, path: system.isdir(path)))
+
+    def read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return bytes(self._do(name, lambda system, path: system.cat_file(path)))
+        return None
+
+    def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+        self._publish(
+            name, lambda s, path: s.pipe_file(path, data, mode="create" if exclusive else "overwrite"), exclusive
+        )
+
+    def upload(self, source: Path, name: str) -> None:
+        note = progress_listener()  # a client may report from a thread of its own
+        progress = fsspec.Callback(hooks={"note": lambda *_, **__: note(_TIME_FOR_A_REQUEST)})
+        self._publish(name, lambda system, path: system.put_file(str(source), path, callback=progress), in_place=False)
+
+    def _publish(self, name: str, write: Callable[[Any, str], None], in_place: bool) -> None:
+        def action(system: Any, path: str) -> None:
+            if system.async_impl:  # an object store shows an object only once it is whole, and has no folders
+                return write(system, path)
+            system.makedirs(posixpath.dirname(path), exist_ok=True)
+            if in_place:
+                return write(system, path)
+            temporary = f"{path}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+            write(system, temporary)
+            system.mv(temporary, path)
+
+        self._do(name, action)
+
+    def download(self, name: str, target: Path) -> None:
+        def action(system: Any, path: str) -> None:
+            with write_whole(target, durable=False) as file:
+                system.get_file(path, file.name)
+
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self._do(name, action)
+
+    def rename(self, name: str, suffix: str) -> None:
+        with suppress(FileNotFoundError):
+            self._do(name, lambda system, path: system.mv(path, path + suffix, recursive=True))
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._do(
+                name,
+                lambda system, path: system.rm(path, recursive=True) if system.isdir(path) else system.rm_file(path),
+            )
+
+
+class Root(NamedTuple):
+    path: Path
+    #: Where its runs are uploaded to.
+    url: str | None = None
+
+
+def check_writable(place: str | os.PathLike[str], local_folder_for: Callable[[str], Path]) -> Root:
+    """Refuse now a folder that would fail when it matters. Creates nothing."""
+    text = os.fspath(place).removeprefix("file://")
+    url = text.rstrip("/") if "://" in text else None
+    path = local_folder_for(url) if url else Path(text).expanduser().absolute()
+    try:
+        existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
+            probe.write(b"probe")
+    except OSError as error:
+        raise OSError(f"Recovery checkpoints can't be written to {path}: {error.strerror}. {_REMEDY}") from None
+    return Root(path, url)
+
+
+def check_url(url: str) -> None:
+    """Only as a run is opened: a job that is under way must outlast an outage."""
+    try:
+        (storage := Storage(url)).write(name := f".probe-{secrets.token_hex(4)}", b"probe")
+        storage.remove(name)
+    except (OSError, ValueError, ImportError) as error:
+        raise OSError(redact(f"Recovery checkpoints can't be written to {url}: {error}. {_REMEDY}")) from None

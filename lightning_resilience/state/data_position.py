@@ -1,0 +1,85 @@
+"""Records how an epoch's stream of batches came about, so that a resume can rebuild it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from lightning_resilience._util import serialization
+from lightning_resilience.state import rng
+
+#: The points at which random numbers shape an epoch: the loader is built, the epoch's hooks run, the iterator is
+#: made, and the first batch is drawn (`RandomSampler` takes its seed only then).
+Milestone = Literal["build", "start", "iterate", "draw"]
+
+
+def _samplers(loaders: Sequence[object]) -> list[Any]:
+    found = []
+    for loader in loaders:
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        found += [getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+    return found
+
+
+def _with_epoch(loaders: Sequence[object]) -> list[Any]:
+    return [sampler for sampler in _samplers(loaders) if type(getattr(sampler, "epoch", None)) is int]
+
+
+def samples_per_batch(loaders: Sequence[object]) -> int | None:
+    """Of all ranks, if they take turns through one order, so that a place in it holds for any number of them."""
+    sampler = next((found for found in _samplers(loaders) if type(found) is DistributedSampler), None)
+    batches = getattr(loaders[0], "batch_sampler", None) if len(loaders) == 1 else None
+    return batches.batch_size * sampler.num_replicas if sampler and type(batches) is BatchSampler else None
+
+
+def generators_of(loaders: Sequence[object]) -> list[torch.Generator]:
+    candidates = (getattr(owner, "generator", None) for owner in (*loaders, *_samplers(loaders)))
+    return list({id(found): found for found in candidates if isinstance(found, torch.Generator)}.values())
+
+
+class Milestones:
+    """While training, passing a milestone records the random state. While resuming, it brings that state back."""
+
+    def __init__(self, device: torch.device, loaders: Callable[[], Sequence[object]]) -> None:
+        self.recorded: dict[str, bytes] = {}
+        self.replaying = False
+        self._device, self._loaders = device, loaders
+
+    @property
+    def cycles(self) -> set[int]:
+        """The batches of this epoch for which a shorter loader of several began anew."""
+        return {int(name.removeprefix("cycle ")) for name in self.recorded if name.startswith("cycle ")}
+
+    def begin_epoch(self) -> None:
+        if not self.replaying:
+            self.recorded = {name: state for name, state in self.recorded.items() if not name.startswith("cycle ")}
+
+    def note_cycle(self, batch: int, state: bytes) -> None:
+        """Earlier cycles need no state: their order is forgotten, and a loader's own generator is in this one."""
+        self.recorded = {name: b"" if name.startswith("cycle ") else kept for name, kept in self.recorded.items()}
+        self.recorded[f"cycle {batch}"] = state
+
+    def reach_cycle(self, batch: int) -> bool:
+        if self.recorded.get(f"cycle {batch}"):
+            self.restore(self.recorded[f"cycle {batch}"])
+        return f"cycle {batch}" in self.recorded
+
+    def capture(self) -> bytes:
+        loaders = self._loaders()
+        return serialization.dumps(
+            (rng.capture(self._device, generators_of(loaders)), [s.epoch for s in _with_epoch(loaders)])
+        )
+
+    def reach(self, milestone: Milestone) -> None:
+        if not self.replaying:
+            self.recorded[milestone] = self.capture()
+        elif milestone in self.recorded:
+            self.restore(self.recorded[milestone])
+
+    def restore(self, state: bytes) -> None:
+        loaders, (random_state, epochs) = self._loaders(), serialization.loads(state)
+        rng.restore(random_state, self._device, generators_of(loaders))
+        for sampler, epoch in zip(_with_epoch(loaders), epochs, strict=False):
+            if sampler.epoch != epoch:
+                sampler.epoch = epoch

@@ -1,0 +1,204 @@
+"""Tracks which finished step this rank could save right now."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+from lightning_resilience.watch.device_queue import DeviceQueue, Event, wait_for_device
+
+#: `before_batch` follows a validation or an epoch's end; `finished` follows the last one.
+Moment = Literal["after_batch", "before_batch", "finished"]
+_MOMENTS: tuple[Moment, ...] = ("after_batch", "before_batch", "finished")
+
+
+def serial_of(batches_done: int, moment: Moment) -> int:
+    """Orders the snapshots of a run, and is the same on all ranks and in all attempts."""
+    return batches_done * len(_MOMENTS) + _MOMENTS.index(moment)
+
+
+class StepSnapshot(NamedTuple):
+    serial: int
+    step: int
+    moment: Moment
+    #: Copies of the small state that all ranks have in common.
+    shared: dict[str, Any]
+    #: This rank's own state, as plain data.
+    local: bytes
+
+
+class Overtaken(Exception):
+    """Training has moved on from the snapshot that was to be saved."""
+
+
+class HeldState(NamedTuple):
+    snapshot: StepSnapshot
+    #: The whole checkpoint, or None if the live weights are the snapshot's.
+    copy: dict[str, Any] | None = None
+    #: Whether the host has queued the next update, and the device has not come to it.
+    host_is_ahead: bool = False
+    #: Whether collectives were aborted, so that whatever has changed since the snapshot may be garbage.
+    after_abort: bool = False
+    is_intact: Callable[[], bool] = lambda: True
+
+    def check_intact(self) -> None:
+        """After reading the weights."""
+        if not self.is_intact():
+            raise Overtaken
+
+
+class _Pending(NamedTuple):
+    """A snapshot that the host has come to, and the device perhaps not yet."""
+
+    ready: Event | None
+    finish: Callable[[], StepSnapshot]
+
+
+class UpdateGate:
+    """The gate between the training thread, which changes the weights, and a thread that saves them."""
+
+    def __init__(self, queue: DeviceQueue | None = None) -> None:
+        self._queue = queue or DeviceQueue()
+        self.last: StepSnapshot | None = None
+        self.has_updated = self.after_abort = False
+        self._changed = threading.Condition()
+        self._live = self._closed = False
+        self._pending: _Pending | None = None
+        self._next_update: Event | None = None
+        self._copy: HeldState | None = None
+        self._begun = -1
+        self._limit: int | None = None
+        self._readers: set[object] = set()
+        self._copy_readers = 0
+
+    @property
+    def live(self) -> bool:
+        """Whether the weights are still those of the last snapshot."""
+        return self._live
+
+    @property
+    def reached(self) -> int:
+        self.settle()
+        return self.last.serial if self.last else -1
+
+    def wait_for(self, event: Event | None) -> None:
+        """The training thread's one way to wait for the device. An abort fires the event too, so then it stays here."""
+        if event is not None:
+            wait_for_device(event)
+            with self._changed:
+                self._changed.wait_for(lambda: not self._closed)
+
+    def leave(self, towards: int | None = None, next_update: Event | None = None) -> None:
+        """The training thread is about to change the weights. Waits while they are being saved, or must stay.
+
+        `next_update` is for a device that has yet to do earlier work. The weights stay good until it fires.
+        """
+        self.await_pending()
+        with self._changed:
+            while self._readers or self._closed or (self._limit is not None and self.reached >= self._limit):
+                self._changed.wait()
+            self._next_update, self._live = next_update if self._live else None, False
+            if towards is not None:
+                self._begun, self.has_updated = towards, True
+
+    def arrive(self, snapshot: StepSnapshot) -> None:
+        with self._changed:
+            self.last, self._live, self._begun = snapshot, True, snapshot.serial
+            self._next_update = None
+
+    def arrive_later(self, ready: Event | None, finish: Callable[[], StepSnapshot]) -> None:
+        """Any thread that finds `ready` fired calls `finish`."""
+        with self._changed:
+            self._pending = _Pending(ready, finish)
+
+    def settle(self) -> bool:
+        """Whether no snapshot is pending any more."""
+        with self._changed:
+            if self._pending and not self._closed and self._queue.has_reached(self._pending.ready):
+                finish, self._pending = self._pending.finish, None
+                self.arrive(finish())
+            return self._pending is None
+
+    def await_pending(self) -> None:
+        """On the training thread."""
+        if pending := self._pending:
+            self.wait_for(pending.ready)
+            self.settle()
+
+    def steps_finished(self, on_host: int) -> int:
+        """A step that the device is stuck before is not finished."""
+        with self._changed:
+            return self.last.step if self.last and self._awaits_update(self._next_update) else on_host
+
+    @property
+    def copied(self) -> int:
+        return self._copy.snapshot.serial if self._copy else -1
+
+    def keep(self, copy: HeldState | None) -> None:
+        self._copy = copy
+
+    def give_up_copy(self) -> dict[str, Any] | None:
+        """Return the copy's contents, to be overwritten. None while it is being saved: there are never two."""
+        with self._changed:
+            if self._copy_readers:
+                return None
+            held, self._copy = self._copy, None
+            return (held and held.copy) or {}
+
+    def hold(self, limit: int = -1) -> int:
+        """Let training go as far as the snapshot that it has begun, or `limit`, and return which that is."""
+        with self._changed:
+            self._limit = max(limit, self._begun)
+            self._changed.notify_all()
+            return self._limit
+
+    @contextmanager
+    def closing_gate(self) -> Iterator[None]:
+        """From here on no update begins and no snapshot settles. Inside, the training thread holds no lock of ours."""
+        with self._changed:
+            self._closed = True
+            yield
+
+    def release(self) -> None:
+        with self._changed:
+            self._limit, self._closed = None, False
+            self._changed.notify_all()
+
+    def held_states(self) -> list[HeldState]:
+        with self._changed:
+            self.settle()
+            held = [self._copy] if self._copy else []
+            if self.last and self._queue.is_readable() and (self._live or self._awaits_update(self._next_update)):
+                held.append(HeldState(self.last, host_is_ahead=not self._live, after_abort=self.after_abort))
+            return held
+
+    @contextmanager
+    def reading(self, serial: int) -> Iterator[HeldState | None]:
+        """Keep the state of that snapshot unchanged, if this rank still has it."""
+        reader = object()
+        with self._changed:
+            held = next((held for held in self.held_states() if held.snapshot.serial == serial), None)
+            reads_copy, queued = held is not None and held.copy is not None, self._next_update
+            self._copy_readers += reads_copy
+            if held and not reads_copy:
+                self._readers.add(reader)
+                # No lock on the host can hold back an update that is queued.
+                held = held._replace(
+                    is_intact=lambda: reader in self._readers and (queued is None or self._awaits_update(queued))
+                )
+        try:
+            yield held
+        finally:
+            with self._changed:
+                self._readers.discard(reader)
+                self._copy_readers -= reads_copy
+                self._changed.notify_all()
+
+    def evict_readers(self) -> None:
+        """A save that was given up must not hold training back, and fails if it ever goes on."""
+        with self._changed:
+            self._readers.clear()
+            self._changed.notify_all()
+
+    def _awaits_update(self, next_update: Event | None) -> bool:
+        return self._queue.has_reached(next_update) is False

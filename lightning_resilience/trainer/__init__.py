@@ -1,0 +1,1 @@
+"""The only code that knows Lightning's loops. It imports neither namespace."""

@@ -1,0 +1,128 @@
+"""Lets ranks evaluate different numbers of batches, or none, without dropping or adding a sample."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_resilience._compat import torch_private
+from lightning_resilience._util.patches import Patches
+from lightning_resilience.sync.buffer_transfer import from_all_ranks
+from lightning_resilience.trainer import even_values, internals
+from lightning_resilience.trainer.stand_in import leaving_no_trace
+from lightning_resilience.trainer.ways_to_save import is_sharded
+
+_BELOW_ANY_SIGNATURE = -(2**32)
+
+
+def even_evaluations(trainer: Trainer, patches: Patches) -> None:
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        _EvenEvaluation(trainer, loop, patches)
+    if seam := internals.validates_by_time(trainer):
+        device = trainer.strategy.root_device
+        patches.around(*seam, lambda decide, fetcher: bool(*from_all_ranks([decide(fetcher)], device, ReduceOp.MAX)))
+
+
+class _EvenEvaluation:
+    """The ranks meet once at the end of each loader, also those that had no batch of it."""
+
+    def __init__(self, trainer: Trainer, loop: Any, patches: Patches) -> None:
+        self._trainer, self._loop, self._results = trainer, loop, internals.results_of(loop)
+        self._reduce_loader: Callable[[], None] = getattr(*internals.reduce_loader_metrics(loop))
+        self._sharded, self._step_name = (
+            is_sharded(trainer),
+            "test_step" if loop is trainer.test_loop else "validation_step",
+        )
+        self._begin()
+        if self._sharded:
+            patches.around(trainer.strategy, self._step_name, self._step_in_company)
+        patches.around(loop, "setup_data", self._set_up_data)
+        patches.before(loop, "on_run_start", self._begin)
+        patches.around(*internals.evaluation_step(loop), self._step)
+        patches.around(*internals.reduce_loader_metrics(loop), lambda original: None)
+        patches.around(*internals.logging_seam(loop), self._log)
+        patches.before(loop, "on_run_end", lambda: self._end_loaders_before(internals.evaluation_loaders_in_turn(loop)))
+
+    def _begin(self) -> None:
+        self._loader = self._batches = 0
+        self._has_stepped = self._in_step = False
+        #: False once some rank is known to have run out of the current loader.
+        self._together = True
+        self._example: tuple[Any, ...] | None = None
+
+    def _set_up_data(self, original: Callable[[], None]) -> None:
+        before = internals.evaluation_limits(self._loop)
+        with internals.allowing_empty_loaders(self._trainer):
+            original()
+        limits = internals.evaluation_limits(self._loop)
+        if limits is not before and limits and self._least([-any(limits)]) != [0] and not any(limits):
+            limits[0] = 1  # or this rank would skip the evaluation's hooks too
+
+    def _step(self, original: Callable[..., None], batch: Any, index: int, loader: int, *rest: Any) -> None:
+        self._end_loaders_before(loader)
+        self._batches += 1
+        self._has_stepped = self._in_step = True
+        original(batch, index, loader, *rest)
+        self._in_step = False
+
+    def _step_in_company(self, original: Callable[..., Any], /, *args: Any) -> Any:
+        if self._in_step:
+            self._anyone_steps(args)
+        return original(*args)
+
+    def _anyone_steps(self, args: tuple[Any, ...] | None) -> bool:
+        """A sharded model's step needs every rank. One that has run out gets another's batch to stand in with."""
+        strategy, size = self._trainer.strategy, self._trainer.world_size
+        first, all_step = self._least([size if args is None else self._trainer.global_rank, args is not None])
+        if first < size and not all_step and self._together:
+            self._together = False
+            own = apply_to_collection(args, Tensor, Tensor.cpu) if first == self._trainer.global_rank else None
+            self._example = strategy.batch_to_device(strategy.broadcast(own, first))
+        return first < size
+
+    def _stand_in_while_others_step(self) -> None:
+        module = self._trainer.lightning_module
+        while self._anyone_steps(None):
+            assert self._example is not None
+            with leaving_no_trace(self._trainer, self._results), internals.inside_hook(module, self._step_name):
+                getattr(self._trainer.strategy, self._step_name)(*self._example)
+
+    def _log(self, original: Callable[..., None], key: str, *args: Any) -> None:
+        """A value of one step is synced for as long as every rank has such a step."""
+        result = self._results[key]
+        if not (self._in_step and internals.is_synced_in_step(result)):
+            return original(key, *args)
+        self._together = self._together and (
+            self._sharded or self._least([1, _BELOW_ANY_SIGNATURE, _BELOW_ANY_SIGNATURE, 0])[0] == 1
+        )
+        if self._together:
+            return original(key, *args)
+        with internals.without_sync(result):
+            original(key, *args)
+
+    def _end_loaders_before(self, following: int) -> None:
+        model = self._trainer.strategy.model
+        if following > self._loader and not self._has_stepped and isinstance(model, DistributedDataParallel):
+            torch_private.sync_buffers_if_due(model)
+        while self._loader < following:
+            several = internals.evaluation_loaders_in_turn(self._loop) > 1
+            self._results.dataloader_idx = self._loader if several else None
+            if self._sharded:
+                self._stand_in_while_others_step()
+            uneven, anyone_had_batches = True, True
+            if self._together:
+                own = even_values.signature(self._results, self._batches)
+                _, least, negative_most, negative_batches = self._least([0, own, -own, -self._batches])
+                uneven, anyone_had_batches = least != -negative_most, negative_batches < 0
+            if uneven:
+                even_values.even_out(self._trainer, self._results)
+            if uneven or anyone_had_batches or self._loader == 0:
+                self._reduce_loader()
+            self._loader, self._batches, self._together = self._loader + 1, 0, True
+
+    def _least(self, values: list[int]) -> list[int]:
+        return from_all_ranks(values, self._trainer.strategy.root_device, ReduceOp.MIN)

@@ -1,0 +1,187 @@
+"""The values behind `self.log`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_resilience._util import serialization
+from lightning_resilience.trainer.internals.loops import Seam
+
+_META_FIELDS = (
+    "fx",
+    "name",
+    "prog_bar",
+    "logger",
+    "on_step",
+    "on_epoch",
+    "enable_graph",
+    "add_dataloader_idx",
+    "dataloader_idx",
+    "metric_attribute",
+)
+
+
+def _recipe(result: Any) -> tuple[Any, ...]:
+    meta = result.meta
+    fields = [getattr(meta, name) for name in _META_FIELDS]
+    return fields, meta.reduce_fx.__name__, meta.sync.should, meta.sync.rank_zero_only, result.is_tensor
+
+
+def _make_result(trainer: Trainer, results: Any, recipe: tuple[Any, ...]) -> Any:
+    """None for a metric that the model does not have."""
+    module = sys.modules[type(results).__module__]
+    fields, reduction, syncs, rank_zero_only, is_tensor = recipe
+    meta = module._Metadata(**dict(zip(_META_FIELDS, fields, strict=True)), reduce_fx=reduction)
+    meta.sync = module._Sync(fn=trainer.strategy.reduce, _should=syncs, rank_zero_only=rank_zero_only)
+    result = module._ResultMetric(meta, is_tensor)
+    result._update_count = 1
+    if not is_tensor:
+        result.value = dict(trainer.lightning_module.named_modules()).get(meta.metric_attribute)
+    return None if result.value is None else result
+
+
+def capture_logged_values(trainer: Trainer) -> dict[str, Any]:
+    """The running values behind `self.log`, which an epoch's end reduces and callbacks monitor."""
+    values = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        if result.has_reset or result.meta.sync.group is not None:
+            continue
+        tensors = ("value", "cumulated_batch_size", "_forward_cache") if result.is_tensor else ("_forward_cache",)
+        values[key] = (
+            _recipe(result),
+            {
+                name: serialization.pack(value)
+                for name in tensors
+                if serialization.is_ordinary(value := vars(result).get(name))
+            },
+        )
+    return values
+
+
+def restore_logged_values(trainer: Trainer, values: dict[str, Any]) -> None:
+    results = trainer.fit_loop.epoch_loop._results
+    results.clear()
+    for key, (recipe, tensors) in values.items():
+        if (result := _make_result(trainer, results, recipe)) is None:
+            continue
+        results[key] = result
+        for name, packed in tensors.items():
+            setattr(result, name, serialization.unpack(packed).to(trainer.strategy.root_device))
+
+
+def capture_latest_values(trainer: Trainer) -> tuple[Any, ...]:
+    connector = trainer._logger_connector
+    monitored = {
+        name: serialization.pack(value)
+        for name, value in connector._callback_metrics.items()
+        if serialization.is_ordinary(value)
+    }
+    shown = {name: value for name, value in connector._progress_bar_metrics.items() if type(value) in (int, float)}
+    return monitored, shown, connector._current_fx, connector._first_loop_iter
+
+
+def restore_latest_values(trainer: Trainer, state: tuple[Any, ...]) -> None:
+    connector = trainer._logger_connector
+    monitored, connector._progress_bar_metrics, connector._current_fx, connector._first_loop_iter = state
+    device: torch.device = trainer.strategy.root_device
+    connector._callback_metrics = {name: serialization.unpack(packed).to(device) for name, packed in monitored.items()}
+
+
+def results_of(loop: Any) -> Any:
+    """A loop's logged values, by their keys."""
+    return loop._results
+
+
+def logging_seam(loop: Any) -> Seam:
+    """Called with a key, for every value that is logged. `torch.compile` does not look inside."""
+    return Seam(loop._results, "update_metrics")
+
+
+def logged_name(result: Any) -> str:
+    return str(result.meta.name)
+
+
+def key_being_reduced(frame: FrameType) -> tuple[str, str | None]:
+    """From a frame of Lightning's results: the key, and a name for its hook if all ranks take part."""
+    meta = frame.f_locals["result_metric"].meta
+    return meta.name, f"{meta.fx}-{frame.f_code.co_name}" if meta.sync.group is None else None
+
+
+def _is_synced(result: Any) -> bool:
+    sync = result.meta.sync
+    if not result.is_tensor:
+        return bool(result.value.sync_on_compute and result.value.process_group is None and not sync.rank_zero_only)
+    return bool(sync.should and not sync.rank_zero_only and sync.group is None)
+
+
+def is_synced_in_step(result: Any) -> bool:
+    return bool(result.is_tensor and result.meta.on_step) and _is_synced(result)
+
+
+@contextmanager
+def without_sync(result: Any) -> Iterator[None]:
+    result.meta.sync.should = False
+    try:
+        yield
+    finally:
+        result.meta.sync.should = True
+
+
+def awaiting_reduction(results: Any) -> dict[str, tuple[Any, torch.dtype | None, int | None]]:
+    """The keys that the epoch's end reduces over all ranks: how to make each, its type, and the weight of its mean."""
+    return {
+        key: (
+            _recipe(result),
+            result.value.dtype if result.is_tensor else None,
+            int(result.cumulated_batch_size) if hasattr(result, "cumulated_batch_size") else None,
+        )
+        for key, result in results.valid_items()
+        if result.meta.on_epoch and _is_synced(result)
+    }
+
+
+def step_values(results: Any, keys: Iterable[str]) -> dict[str, tuple[Any, torch.Tensor]]:
+    return {key: (_recipe(results[key]), results[key]._forward_cache.detach().cpu()) for key in keys}
+
+
+def set_step_value(trainer: Trainer, results: Any, key: str, recipe: Any, values: list[torch.Tensor]) -> None:
+    """As if `values` had been reduced when they were logged."""
+    if key not in results:
+        results[key] = _make_result(trainer, results, recipe)
+    result, device = results[key], trainer.strategy.root_device
+    result.to(device)
+    result._forward_cache = result.meta.reduce_fx(torch.stack(values)).to(device)
+    result.has_reset, result._update_count = False, 1
+    if not result.meta.on_epoch:
+        result.value = result._forward_cache
+
+
+@contextmanager
+def without_effect_on_epoch(result: Any) -> Iterator[None]:
+    before = {name: vars(result)[name] for name in ("value", "cumulated_batch_size") if name in vars(result)}
+    yield
+    if result.is_tensor and result.meta.on_epoch:
+        vars(result).update(before)
+
+
+def take_part_in_reduction(
+    trainer: Trainer, results: Any, key: str, recipe: Any, dtype: torch.dtype | None, total_weight: int | None
+) -> None:
+    """Make the key if this rank has not logged it, and put it last, so that all ranks reduce in one order."""
+    result = results.pop(key, None)
+    if result is None or (result.has_reset and not result.is_tensor):
+        result = _make_result(trainer, results, recipe)
+    if result is None:
+        return
+    results[key], result.has_reset, result._update_count = result, False, 1
+    result.to(trainer.strategy.root_device)
+    if dtype is not None:
+        result.value = result.value.to(dtype)
+    if total_weight is not None:  # Lightning averages the weights as whole numbers, which rounds
+        result.value = result.value * trainer.world_size
+        result.cumulated_batch_size = torch.full_like(result.cumulated_batch_size, total_weight)

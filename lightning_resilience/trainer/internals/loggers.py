@@ -1,0 +1,190 @@
+"""Which run or version a logger writes to, and how to take back what it wrote after a snapshot."""
+
+import csv
+import io
+import itertools
+import json
+import os
+import secrets
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+
+from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.patches import Patches
+
+_EVENT = struct.Struct("<QIxd")  # a record's length, that length's checksum, and the event's first field: its time
+_EVENT_FRAME_BYTES = 16
+_MARK = ".resilience"
+
+
+def identity_of(logger: object) -> dict[str, Any] | None:
+    """Starts the logger's run, if it has none yet. None for a kind of logger that we don't know."""
+    if isinstance(logger, CSVLogger | TensorBoardLogger):
+        return {"place": [os.fspath(logger.save_dir), logger.name], "id": logger.version}
+    if isinstance(logger, WandbLogger):
+        return {"place": [logger._project], "id": logger.experiment.id}
+    if isinstance(logger, MLFlowLogger):
+        return {"place": [logger._tracking_uri], "id": logger.run_id}
+    return None
+
+
+def continue_run(logger: Any, identity: dict[str, Any], *, restarted: bool) -> None:
+    """Within one job even a path may differ, by a timestamp. Another job's other place is the user's choice."""
+    place, run = identity["place"], identity["id"]
+    if isinstance(logger, CSVLogger | TensorBoardLogger):
+        if restarted or place == [os.fspath(logger.save_dir), logger.name]:
+            if logger._experiment is not None:
+                logger.save()
+            logger._root_dir, logger._name = place
+            logger._version, logger._experiment = run, None
+            if isinstance(logger, CSVLogger):
+                logger._save_dir = place[0]
+    elif isinstance(logger, WandbLogger) and place == [logger._project]:
+        if logger._experiment is not None and logger._experiment.id != run:
+            logger._experiment.finish()
+            logger._experiment = None
+        logger._id = logger._wandb_init["id"] = run
+    elif isinstance(logger, MLFlowLogger) and place == [logger._tracking_uri]:
+        logger._run_id, logger._initialized = run, False
+
+
+def folder_of(logger: object) -> str:
+    return os.path.realpath(logger.log_dir) if isinstance(logger, CSVLogger | TensorBoardLogger) else ""
+
+
+def mark_folder(logger: object) -> str | None:
+    """A version's number may come round again after the user has deleted the logs. This mark does not."""
+    if not isinstance(logger, CSVLogger | TensorBoardLogger) or "://" in logger.log_dir:
+        return None
+    with suppress(OSError):
+        (path := Path(logger.log_dir, _MARK)).parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.write_text(secrets.token_hex(8))
+        return json.dumps([str(path.absolute()), path.read_text()])
+    return None
+
+
+def is_anothers(identity: dict[str, Any]) -> bool:
+    if not identity.get("mark"):
+        return False
+    path, mark = json.loads(identity["mark"])
+    return Path(path).parent.exists() and not (Path(path).exists() and Path(path).read_text() == mark)
+
+
+def mute_writer(logger: object, patches: Patches) -> None:
+    """For what is written through `logger.experiment`."""
+    if isinstance(logger, TensorBoardLogger) and (get_writer := getattr(logger._experiment, "_get_file_writer", None)):
+        patches.around(get_writer(), "add_summary", lambda *_, **__: None)
+
+
+def open_files(logger: object, spare_name: Path, patches: Patches, *, continued: bool) -> None:
+    """On rank 0. From here on, what the logger has saved outlives a kill.
+
+    A script that uses a CSV logger with a fixed version before `fit` deletes its rows. So they get a second name.
+    """
+    if isinstance(logger, CSVLogger):
+        keep_rows = Patches()
+        if continued and logger._experiment is None:
+            from lightning.pytorch.loggers.csv_logs import ExperimentWriter
+
+            keep_rows.around(ExperimentWriter, "_check_log_dir_exists", lambda *_: None)
+        writer = logger.experiment
+        keep_rows.undo()
+        if continued and spare_name.exists() and _size(writer.metrics_file_path) < _size(spare_name):
+            with write_whole(Path(writer.metrics_file_path), durable=False) as file:
+                file.write(spare_name.read_bytes())
+        writer.metrics_keys = _read_rows(writer)[0] or writer.metrics_keys
+        patches.after(writer, "save", lambda: _link(writer, spare_name))
+        patches.around(
+            writer, "_rewrite_with_new_header", lambda _, keys: _write_rows(writer, keys, _read_rows(writer)[1])
+        )
+    elif isinstance(logger, TensorBoardLogger) and "://" not in logger.log_dir:  # elsewhere a flush uploads it all
+        patches.after(logger, "save", logger.experiment.flush)
+    elif isinstance(logger, MLFlowLogger) and continued and _has_parameters(logger):
+        # It refuses another value for one, even another address in a repr.
+        patches.around(logger, "log_hyperparams", lambda *_, **__: None)
+
+
+def _has_parameters(logger: MLFlowLogger) -> bool:
+    return bool(logger.experiment.get_run(logger.run_id).data.params)
+
+
+def _size(path: str | Path) -> int:
+    with suppress(OSError):
+        return os.path.getsize(path)
+    return 0
+
+
+def _is_linked(writer: Any, spare_name: Path) -> bool:
+    with suppress(OSError):
+        return spare_name.samefile(writer.metrics_file_path)
+    return False
+
+
+def _link(writer: Any, spare_name: Path) -> None:
+    if not _is_linked(writer, spare_name):
+        with suppress(OSError):  # another file system, or a URL
+            spare_name.unlink(missing_ok=True)
+            os.link(writer.metrics_file_path, spare_name)
+
+
+def rows_written(logger: object) -> int:
+    if not isinstance(logger, CSVLogger):
+        return 0
+    logger.save()
+    return len(_read_rows(logger.experiment)[1])
+
+
+def take_back(logger: object, rows: int, time: float, attempt_began: float) -> None:
+    """Drop what earlier attempts wrote after that many rows, or that time."""
+    if isinstance(logger, CSVLogger):
+        logger.save()
+        keys, found = _read_rows(logger.experiment)
+        if len(found) > rows:
+            _write_rows(logger.experiment, keys, found[:rows])
+            logger.save()  # renews the second name
+    elif isinstance(logger, TensorBoardLogger):
+        for path in Path(logger.log_dir).glob("events.out.tfevents.*"):
+            _cut_events(path, time, attempt_began)
+
+
+def skip_placeholder_metric(logger: object, patches: Patches) -> None:
+    """TensorBoard's logger writes `hp_metric` along with the hyperparameters, at the start of each `fit`."""
+    if isinstance(logger, TensorBoardLogger):
+        before, logger._default_hp_metric = logger._default_hp_metric, False
+        patches.on_undo(lambda: setattr(logger, "_default_hp_metric", before))
+
+
+def _read_rows(writer: Any) -> tuple[list[str], list[dict[str, str]]]:
+    with suppress(FileNotFoundError), writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
+        reader = csv.DictReader(file)
+        return list(reader.fieldnames or []), list(reader)
+    return [], []
+
+
+def _write_rows(writer: Any, keys: list[str], rows: list[dict[str, str]]) -> None:
+    table = csv.DictWriter(text := io.StringIO(newline=""), keys)
+    table.writeheader()
+    table.writerows(rows)
+    path = writer.metrics_file_path
+    with writer._fs.open(path, "wb") if "://" in path else write_whole(Path(path), durable=False) as file:
+        file.write(text.getvalue().encode())
+
+
+def _cut_events(path: Path, time: float, attempt_began: float) -> None:
+    with path.open("r+b") as file:
+        for index in itertools.count():
+            start, header = file.tell(), file.read(_EVENT.size)
+            if len(header) < _EVENT.size:
+                return
+            length, _, written = _EVENT.unpack(header)
+            if index == 0 and written >= attempt_began:
+                return
+            if index and written > time:
+                file.truncate(start)
+                return
+            file.seek(start + length + _EVENT_FRAME_BYTES)

@@ -1,0 +1,366 @@
+"""The Trainer and its loops."""
+
+import dataclasses
+import inspect
+import math
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer import call
+
+from lightning_resilience._util.patches import Patches
+
+#: For loading a checkpoint that the run wrote, which may hold whatever the hyperparameters do. 2.5 always allows that.
+TRUSTED = {"weights_only": False} if "weights_only" in inspect.signature(Trainer.fit).parameters else {}
+
+
+class Seam(NamedTuple):
+    """A method that can be wrapped."""
+
+    target: object
+    name: str
+
+
+def prepare_data(trainer: Trainer) -> Seam:
+    return Seam(trainer._data_connector, "prepare_data")
+
+
+def load_checkpoint(trainer: Trainer) -> Seam:
+    return Seam(trainer._checkpoint_connector, "_restore_modules_and_callbacks")
+
+
+def run_stage(trainer: Trainer) -> Seam:
+    return Seam(trainer, "_run_stage")
+
+
+def before_first_iterator(trainer: Trainer) -> Seam:
+    """`setup_data` calls this between building the loader and iterating it."""
+    return Seam(trainer.fit_loop, "_load_combined_loader_states")
+
+
+def before_update(trainer: Trainer) -> Seam:
+    """Runs the `on_before_optimizer_step` hooks and clips gradients. The update is next."""
+    return Seam(trainer.precision_plugin, "_after_closure")
+
+
+def reduce_loader_metrics(evaluation_loop: Any) -> Seam:
+    return Seam(evaluation_loop, "_store_dataloader_outputs")
+
+
+def next_loader(evaluation_loop: Any) -> Seam | None:
+    iterator = evaluation_loop._combined_loader._iterator
+    return Seam(iterator, "_use_next_iterator") if hasattr(iterator, "_use_next_iterator") else None
+
+
+def teardown(trainer: Trainer) -> Seam:
+    return Seam(trainer, "_teardown")
+
+
+def end_of_call(trainer: Trainer) -> Seam:
+    """The last thing that a healthy call does, after every `teardown` hook and the loggers."""
+    return Seam(vars(trainer)["profiler"], "describe")
+
+
+def steps_of_a_spawned_call(trainer: Trainer) -> list[Seam]:
+    """All that runs the user's code in a rank of `ddp_spawn` or `ddp_notebook`. Empty under any other launcher."""
+    if not isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        return []
+    hooks = ("setup_hook", "configure_model", "callback_hooks", "lightning_module_hook", "teardown_hook")
+    return [
+        *(Seam(call, f"_call_{name}") for name in hooks),
+        *(Seam(trainer.strategy, name) for name in ("setup_environment", "setup")),
+        *(step(trainer) for step in (prepare_data, load_checkpoint, run_stage, teardown)),
+        Seam(trainer._checkpoint_connector, "restore_training_state"),
+    ]
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """The Trainer's own list. It is public, but Lightning's annotations leave it out."""
+    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def trainer_behind(log: Any) -> Trainer | None:
+    module = getattr(log, "__self__", None)
+    return module._trainer if isinstance(module, LightningModule) else None
+
+
+def take_over_signals(
+    trainer: Trainer, adopt: Callable[[], None], reassert: Callable[[], list[int]], patches: Patches
+) -> None:
+    """Lightning's SIGTERM handler runs a collective, and it broadcasts a flag before every batch."""
+    connector = trainer._signal_connector
+
+    def after_registration() -> None:
+        # On an error its teardown comes after ours, and would put our handlers back.
+        for number in reassert():
+            connector._original_handlers.pop(number, None)
+
+    patches.before(connector, "register_signal_handlers", adopt)
+    patches.after(connector, "register_signal_handlers", after_registration)
+    patches.around(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda original: None)
+
+
+def pause_child_observer(patches: Patches) -> None:
+    """Lightning's launcher would SIGKILL every rank within 5 s of a death, perhaps in the middle of the save."""
+    for thread in threading.enumerate():
+        if thread.name == "child-process-observer":
+            patches.around(thread, "_run", lambda original: False)
+
+
+def uses_process_groups(trainer: Trainer) -> bool:
+    return hasattr(trainer.strategy, "_process_group_backend")
+
+
+def group_timeout(trainer: Trainer) -> timedelta:
+    return getattr(trainer.strategy, "_timeout", None) or timedelta(minutes=30)
+
+
+def ddp_comm_state(trainer: Trainer) -> object:
+    return getattr(trainer.strategy, "_ddp_comm_state", None)
+
+
+def requested_checkpoint() -> str | None:
+    """The `ckpt_path` of the `fit` call that we are in, as the user gave it: what "last" means changes as it trains."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is Trainer.fit.__code__:
+            path = frame.f_locals["ckpt_path"]
+            return None if path is None else str(path)
+    return None
+
+
+def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def restore_everything(trainer: Trainer, path: str) -> dict[str, Any]:
+    """Load a checkpoint into a Trainer that is already set up."""
+    connector = trainer._checkpoint_connector
+    connector._restore_modules_and_callbacks(path, **TRUSTED)
+    checkpoint = connector._loaded_checkpoint
+    connector.restore_training_state()
+    connector.resume_end()
+    return checkpoint
+
+
+def reload_weights(trainer: Trainer, path: str) -> None:
+    connector = trainer._checkpoint_connector
+    connector.resume_start(path, **TRUSTED)
+    connector.restore_model()
+    connector._loaded_checkpoint = {}
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return combined.flattened if combined is not None else []
+
+
+def validation_loaders(trainer: Trainer) -> list[Any] | None:
+    """None until they have been set up."""
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return combined.flattened if combined is not None else None
+
+
+def builds_train_loader(trainer: Trainer) -> bool:
+    """Whether `setup_data` would do anything now."""
+    return trainer.fit_loop._combined_loader is None or bool(trainer.fit_loop._should_reload_train_dl)
+
+
+def epoch_makes_iterator(trainer: Trainer) -> bool:
+    """Whether the epoch that starts now makes an iterator, or takes the one from `setup_data`."""
+    fit_loop = trainer.fit_loop
+    return trainer.current_epoch > 0 and not fit_loop.is_resuming and not fit_loop.epoch_loop.restarting
+
+
+def planned_train_batches(trainer: Trainer) -> int | None:
+    """The length that the new training loader will have. Its own `len` needs an iterator first."""
+    combined: Any = trainer.fit_loop._combined_loader
+    modes = sys.modules[type(trainer.fit_loop).__module__]._SUPPORTED_MODES
+    length = modes[combined._mode]["iterator"](combined.flattened, combined.limits).__len__()
+    return int(length) if math.isfinite(length) else None
+
+
+def limit_train_batches(trainer: Trainer, batches: int) -> None:
+    combined: Any = trainer.fit_loop._combined_loader
+    combined.limits = [min(limit, batches) for limit in combined.limits]
+
+
+def measured_train_batches(trainer: Trainer) -> Seam:
+    """The function that `setup_data` takes the epoch's length from."""
+    return Seam(sys.modules[type(trainer.fit_loop).__module__], "sized_len")
+
+
+@contextmanager
+def allowing_empty_loaders(trainer: Trainer) -> Iterator[None]:
+    module = trainer.lightning_module
+    before = module.allow_zero_length_dataloader_with_multiple_devices
+    module.allow_zero_length_dataloader_with_multiple_devices = True
+    warnings.filterwarnings("ignore", "Total length of .* across ranks is zero, but local rank has zero")
+    try:
+        yield
+    finally:
+        module.allow_zero_length_dataloader_with_multiple_devices = before
+
+
+def validates_by_time(trainer: Trainer) -> Seam | None:
+    """The decision whether to validate, if each rank takes it by its own clock."""
+    by_time = getattr(trainer, "_val_check_time_interval", None) is not None
+    return Seam(trainer.fit_loop.epoch_loop, "_should_check_val_fx") if by_time else None
+
+
+@contextmanager
+def inside_hook(module: LightningModule, name: str) -> Iterator[None]:
+    """`self.log` refuses to be called from anywhere else."""
+    before, module._current_fx_name = module._current_fx_name, name
+    try:
+        yield
+    finally:
+        module._current_fx_name = before
+
+
+def evaluation_step(loop: Any) -> Seam:
+    """Called with the batch, its index, and its loader's index."""
+    return Seam(loop, "_evaluation_step")
+
+
+def evaluation_limits(loop: Any) -> list[float]:
+    """The loop's own list, which is a new one each time that its loaders are built."""
+    return loop._max_batches  # type: ignore[no-any-return]
+
+
+def evaluation_loaders_in_turn(loop: Any) -> int:
+    """How many times an evaluation reduces its logged values."""
+    return int(loop.num_dataloaders) if loop._is_sequential else 1
+
+
+def step_takes_iterator(fetcher: object) -> bool:
+    return type(fetcher).__name__ == "_DataLoaderIterDataFetcher"
+
+
+def train_fetcher(trainer: Trainer) -> Any:
+    return trainer.fit_loop._data_fetcher
+
+
+def train_iterators(trainer: Trainer) -> Any:
+    """The object that holds one iterator for each training loader."""
+    return train_fetcher(trainer).combined_loader._iterator
+
+
+def profile_fetches(trainer: Trainer) -> None:
+    epoch_loop, fetcher = trainer.fit_loop.epoch_loop, train_fetcher(trainer)
+    fetcher._start_profiler, fetcher._stop_profiler = epoch_loop._on_before_fetch, epoch_loop._on_after_fetch
+
+
+def count_skipped_batches(trainer: Trainer, batches: int) -> None:
+    train_iterators(trainer)._idx += batches
+    train_fetcher(trainer).fetched += batches
+
+
+def length_of(loader: object) -> int | None:
+    return sized_len(loader)
+
+
+def may_cycle(trainer: Trainer) -> bool:
+    """Whether a shorter training loader of several begins anew within an epoch."""
+    combined: Any = trainer.fit_loop._combined_loader
+    return len(combined.flattened) > 1 and combined._mode == "max_size_cycle"
+
+
+def trainers_logging(trainer: Trainer) -> Seam:
+    """Passes a row to each logger, on every rank."""
+    return Seam(trainer._logger_connector, "log_metrics")
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    return trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
+
+
+def forget_restart(trainer: Trainer) -> None:
+    """Keep Lightning from adjusting the counters by its guesses about where a checkpoint was taken."""
+    for _, loop in _loops(trainer.fit_loop, ""):
+        loop.on_iteration_done()
+
+
+def loop_extras(trainer: Trainer) -> dict[str, Any]:
+    """What the loops hold beside their progress counters."""
+    fit_loop = trainer.fit_loop
+    return {
+        "batches_that_stepped": fit_loop.epoch_loop._batches_that_stepped,
+        "train_loader_epoch": fit_loop._last_train_dl_reload_epoch,
+        "validation_loader_epoch": fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch,
+    }
+
+
+def restore_loop_extras(trainer: Trainer, extras: dict[str, Any]) -> None:
+    fit_loop = trainer.fit_loop
+    fit_loop.epoch_loop._batches_that_stepped = extras["batches_that_stepped"]
+    fit_loop._last_train_dl_reload_epoch = extras["train_loader_epoch"]
+    fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch = extras["validation_loader_epoch"]
+
+
+def _loops(loop: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    yield prefix, loop
+    for name, child in vars(loop).items():
+        if hasattr(child, "on_iteration_done"):
+            yield from _loops(child, f"{prefix}{name}.")
+
+
+class Progress:
+    """The fit loop's counters. Their own `state_dict` is too slow to call at each step."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._counters: list[tuple[tuple[str, ...], Any]] = []
+        self._empty_states = []
+        for prefix, loop in _loops(trainer.fit_loop, ""):
+            self._empty_states.append(f"{prefix}state_dict")
+            for name, value in vars(loop).items():
+                if dataclasses.is_dataclass(value) and hasattr(value, "state_dict"):
+                    self._add((prefix + name,), value)
+
+    def _add(self, path: tuple[str, ...], counter: Any) -> None:
+        self._counters.append((path, counter))
+        for name, value in vars(counter).items():
+            if dataclasses.is_dataclass(value):
+                self._add((*path, name), value)
+
+    def capture(self) -> list[dict[str, Any]]:
+        return [vars(counter).copy() for _, counter in self._counters]
+
+    def restore(self, captured: list[dict[str, Any]]) -> None:
+        for (_, counter), values in zip(self._counters, captured, strict=True):
+            vars(counter).update(values)
+
+    def as_checkpoint_entry(self, captured: list[dict[str, Any]], extras: dict[str, Any]) -> dict[str, Any]:
+        fit_loop: dict[str, Any] = {name: {} for name in self._empty_states}
+        fit_loop["epoch_loop.state_dict"] = {"_batches_that_stepped": extras["batches_that_stepped"]}
+        for (path, _), values in zip(self._counters, captured, strict=True):
+            entry = fit_loop
+            for name in path:
+                entry = entry.setdefault(name, {})
+            entry.update((name, value) for name, value in values.items() if not dataclasses.is_dataclass(value))
+        others = {
+            name: getattr(self._trainer, name).state_dict() for name in ("validate_loop", "test_loop", "predict_loop")
+        }
+        return {"fit_loop": fit_loop, **others}
+
+
+def hyperparameter_entries(owner: Any) -> dict[str, Any]:
+    """What Lightning's checkpoints store for a module's or a data module's `save_hyperparameters`."""
+    if owner is None or not owner.hparams:
+        return {}
+    entries = {owner.CHECKPOINT_HYPER_PARAMS_NAME: owner._hparams_name} if hasattr(owner, "_hparams_name") else {}
+    if type(owner.hparams).__module__.startswith("omegaconf"):
+        return entries | {
+            owner.CHECKPOINT_HYPER_PARAMS_KEY: owner.hparams,
+            owner.CHECKPOINT_HYPER_PARAMS_TYPE: type(owner.hparams),
+        }
+    return entries | {owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams)}

@@ -1,0 +1,55 @@
+"""Lightning's strategies and launchers."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.strategies import FSDPStrategy as FabricFSDPStrategy
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+from lightning_resilience._util.patches import Patches
+
+
+def ensure_launcher(strategy: Any) -> None:
+    """Where the ranks are started from outside, this one starts nothing. DDP has it there too."""
+    if strategy.launcher is None:
+        environment = strategy.cluster_environment
+        strategy._launcher = _SubprocessScriptLauncher(environment, strategy.num_processes, strategy.num_nodes)
+
+
+def cluster_environment(trainer: Trainer) -> object:
+    """Also for a strategy that has none of its own."""
+    return getattr(trainer.strategy, "cluster_environment", None) or trainer._accelerator_connector.cluster_environment
+
+
+def start_method(strategy: object) -> str:
+    return str(getattr(strategy, "_start_method", "popen"))
+
+
+@contextmanager
+def fsdp_on(device: torch.device) -> Iterator[None]:
+    """Lightning takes FSDP's device for a GPU. On a CPU, offloading a full state dict to the CPU also crashes."""
+    from torch.distributed import device_mesh, fsdp
+
+    def full_state_dict(_: object, module: torch.nn.Module, *__: object, **___: object) -> Any:
+        configs = fsdp.FullStateDictConfig(), fsdp.FullOptimStateDictConfig(offload_to_cpu=False)
+        return wrapper.state_dict_type(module, fsdp.StateDictType.FULL_STATE_DICT, *configs)
+
+    def wrap(self: Any, *args: Any, **options: Any) -> None:
+        start(self, *args, **options | {"device_id": device})
+
+    patches, wrapper = Patches(), fsdp.FullyShardedDataParallel
+    start: Callable[..., None] = wrapper.__init__
+    if device.type == "cpu":
+        patches.around(device_mesh, "init_device_mesh", lambda original, _, shape: original("cpu", shape))
+        for module in (FSDPStrategy.__module__, FabricFSDPStrategy.__module__):
+            patches.around(sys.modules[module], "_get_full_state_dict_context", full_state_dict)
+        patches.replace(wrapper, "__init__", wrap)
+    try:
+        yield
+    finally:
+        patches.undo()
