@@ -60,6 +60,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(INSTALLED) $(PEER_VENV)/.installed
 	# The peers' launchers listen on every interface, so they get a network of their own.

@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from lightning_resilience.launch import invocation as _invocation  # noqa: F401 (notes how the script was started)
+from lightning_resilience._util import this_process as _this_process  # noqa: F401 (notes how the script was started)
 
 if TYPE_CHECKING:
     from lightning_resilience.artifacts.errors import FetchError
@@ -60,9 +60,9 @@ _HOMES = {
 }
 
 # Only for a Lightning that is there already, since importing it takes seconds.
-for _namespace, _twin in (("lightning.pytorch", ""), ("pytorch_lightning", ".pytorch_lightning")):
+for _namespace in ("lightning.pytorch", "pytorch_lightning"):
     if f"{_namespace}.strategies" in sys.modules:
-        importlib.import_module(f"{__name__}{_twin}.plugins.registry")
+        importlib.import_module(f"{__name__}.plugins.registry").register(_namespace)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,100 +1,11 @@
-"""Rehearse a failure before it happens for real."""
+"""Rehearse a failure before it happens for real, with `lightning.pytorch`."""
 
-import ctypes
-import os
-import signal
-import time
-from pathlib import Path
-from typing import Any, Literal, get_args
+from lightning.pytorch import Callback
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-
-from lightning_resilience._util.console import say
-from lightning_resilience.plugins.namespace import OfOneNamespace
-from lightning_resilience.watch.timeouts import Duration, to_seconds
+from lightning_resilience.plugins.testing import FaultInjectorMixin, InjectedFault
 
 __all__ = ["FaultInjector", "InjectedFault"]
 
-Fault = Literal["kill", "segfault", "raise", "hang", "slow", "freeze", "hold_gil", "preempt"]
 
-
-class InjectedFault(RuntimeError):
-    """What `FaultInjector("raise")` raises."""
-
-
-class FaultInjector(OfOneNamespace, Callback):
-    """Makes one rank fail at a chosen step.
-
-    Args:
-        fault: `kill` (SIGKILL), `segfault`, `raise`, `hang`, `slow`, `freeze` (SIGSTOP), `hold_gil` or `preempt`
-            (SIGTERM).
-        rank: The global rank that fails, or None for every rank.
-        step: The value of `trainer.global_step` at which it does.
-        hook: The callback hook in which it does.
-        seconds: How long `slow` takes.
-        once: Whether the fault fires once, or again after each restart. A file under `marker_dir` remembers it.
-        marker_dir: The default is `<default_root_dir>/faults`. Empty it to rehearse again.
-    """
-
-    def __init__(
-        self,
-        fault: Fault,
-        *,
-        rank: int | None = 0,
-        step: int = 0,
-        hook: str = "on_train_batch_start",
-        seconds: Duration = 10,
-        once: bool = True,
-        marker_dir: str | os.PathLike[str] | None = None,
-    ) -> None:
-        if fault not in get_args(Fault):
-            raise ValueError(f"fault must be one of {', '.join(get_args(Fault))}, not {fault!r}.")
-        if not (hook.startswith("on_") or hook in ("setup", "teardown")) or not hasattr(Callback, hook):
-            raise ValueError(f"hook must name a hook of Callback, such as 'on_train_epoch_end', not {hook!r}.")
-        if step < 0 or (rank is not None and rank < 0):
-            raise ValueError(f"rank and step can't be negative, but are {rank} and {step}.")
-        self._fault, self._rank, self._step, self._hook = fault, rank, step, hook
-        self._seconds = to_seconds(seconds, "seconds")
-        self._once, self._marker_dir = once, marker_dir
-        setattr(self, hook, self._on_hook)
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._check_rank(trainer)
-
-    def _check_rank(self, trainer: Trainer) -> None:
-        if self._rank is not None and self._rank >= trainer.world_size:
-            raise ValueError(f"FaultInjector is aimed at rank {self._rank}, but the job has {trainer.world_size}.")
-
-    def _on_hook(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._check_rank(trainer)
-        rank = trainer.global_rank
-        if trainer.global_step != self._step or self._rank not in (None, rank):
-            return
-        folder = Path(self._marker_dir or Path(trainer.default_root_dir, "faults"))
-        marker = folder / f"{self._fault}-rank{rank}-step{self._step}-{self._hook}"
-        if self._once and marker.exists():
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-        say(f"FaultInjector: {self._fault} on rank {rank} at step {self._step}")
-        self._inject()
-
-    def _inject(self) -> None:
-        signals = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "preempt": signal.SIGTERM}
-        if self._fault in signals:
-            os.kill(os.getpid(), signals[self._fault])
-        elif self._fault == "segfault":
-            ctypes.memset(0, 0, 1)
-        elif self._fault == "raise":
-            raise InjectedFault("this error is a rehearsal")
-        elif self._fault == "slow":
-            time.sleep(self._seconds)
-        elif self._fault == "hold_gil":
-            # Locking a mutex twice blocks for ever, deaf to signals, and `PyDLL` keeps the GIL meanwhile.
-            mutex, lock = ctypes.create_string_buffer(128), ctypes.PyDLL(None).pthread_mutex_lock
-            ctypes.PyDLL(None).pthread_mutex_init(mutex, None)
-            lock(mutex)
-            lock(mutex)
-        else:
-            while True:
-                time.sleep(3600)
+class FaultInjector(FaultInjectorMixin, Callback):
+    """Makes one rank fail at a chosen step."""

@@ -13,6 +13,8 @@ from lightning_resilience._util.console import say
 
 @dataclass(frozen=True, eq=False)
 class Needs:
+    """The private names that one feature uses."""
+
     #: Names, separated by spaces, under their owner as `module` or `module:Class`. "a|b" means either.
     names: Mapping[str, str]
     #: What the user goes without if one is missing. Empty if nothing works then.

@@ -191,6 +191,8 @@ def no_collectives() -> AbstractContextManager[object]:
 
 
 class _NoCollectives(TorchDispatchMode):
+    """Sees each operation of its thread."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("it communicates with other ranks")
@@ -206,6 +208,8 @@ def computing_on_host(
 
 
 class _ComputingOnHost(TorchDispatchMode):
+    """Sees each operation of its thread."""
+
     def __init__(self, is_on_device: Callable[[torch.Tensor], bool], fetch: Callable[[torch.Tensor], torch.Tensor]):
         super().__init__()  # type: ignore[no-untyped-call]
         self._is_on_device, self._fetch = is_on_device, fetch

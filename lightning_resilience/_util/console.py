@@ -1,5 +1,6 @@
-"""The one way in which this package writes to the console."""
+"""The one way in which this package writes to the console, and to its log."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from lightning_resilience._util.redaction import redact
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_RANGES = 6
+_LOGGER = logging.getLogger("lightning_resilience")
 
 
 def printable(text: str) -> str:
@@ -16,9 +18,16 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], redact(text))
 
 
+def trace(message: str, *values: object) -> None:
+    """Log a decision."""
+    if _LOGGER.isEnabledFor(logging.DEBUG):
+        _LOGGER.debug(printable(message % values), stacklevel=2)
+
+
 def say(*messages: str) -> None:
     """Print each line behind our prefix, in one write so that other ranks can't cut in."""
     text = printable("\n".join(messages))
+    _LOGGER.debug(text, stacklevel=2)
     with suppress(OSError, ValueError):  # a closed console must not stop a save
         clear_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
         sys.stderr.write(clear_progress_bar + "".join(f"[resilience] {line}\n" for line in text.split("\n")))

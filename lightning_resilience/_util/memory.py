@@ -15,6 +15,8 @@ _LAYOUTS = {
 
 
 class Memory(NamedTuple):
+    """In bytes."""
+
     #: Without the cache that the kernel can reclaim.
     used: int
     limit: int

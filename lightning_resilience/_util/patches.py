@@ -9,16 +9,24 @@ _ABSENT = object()
 
 
 class _Wrapper(partial):  # type: ignore[type-arg]
+    """Its last argument is the original method."""
+
     def __reduce__(self) -> Any:
         """A copy or a pickle of the patched object gets the original method, and none of our threads and locks."""
         return partial, (self.args[-1],)
 
 
 class Patches:
-    """Remembers what it replaced, so that `undo` leaves no trace."""
+    """Remembers what it replaced, so that `undo`, or the end of a `with` block, leaves no trace."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
 
     def around(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of `target.name` to `wrapper`, which gets the original as its first argument."""
@@ -27,10 +35,12 @@ class Patches:
     def replace(self, target: object, name: str, value: object) -> None:
         own = vars(target).get(name, _ABSENT)
         setattr(target, name, value)
-        self.on_undo(partial(delattr, target, name) if own is _ABSENT else partial(setattr, target, name, own))
-
-    def before(self, target: object, name: str, action: Callable[[], object]) -> None:
-        self.around(target, name, partial(_act_before, action))
+        if own is not _ABSENT:
+            self.on_undo(partial(setattr, target, name, own))
+        else:  # `delattr` would take a mock's own attribute away too
+            self.on_undo(
+                partial(delattr, target, name) if isinstance(target, type) else partial(vars(target).pop, name)
+            )
 
     def after(self, target: object, name: str, action: Callable[[], object]) -> None:
         self.around(target, name, partial(_act_after, action))
@@ -46,11 +56,6 @@ class Patches:
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
-
-
-def _act_before(action: Callable[[], object], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    action()
-    return original(*args, **kwargs)
 
 
 def _act_after(action: Callable[[], object], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -6,9 +6,10 @@ import os
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 import psutil
 
@@ -99,3 +100,18 @@ def arm_exit_switch(path: Path) -> int:
 def trip_exit_switch(path: Path) -> None:
     with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as switch:
         switch.write(b"x")
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skip the interpreter's shutdown, which would wait for a stuck thread or a broken process group."""
+
+    def flush() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+
+    flusher = threading.Thread(target=flush, daemon=True)  # the stuck thread may hold the stream's lock
+    with suppress(RuntimeError):  # no thread starts during shutdown
+        flusher.start()
+        flusher.join(1)
+    os._exit(status)

@@ -14,6 +14,8 @@ import torch
 
 from lightning_resilience._util.progress import note_progress
 
+#: What torch and Lightning call a `state_dict` or a checkpoint. Its keys are its owner's business.
+StateDict = dict[str, Any]
 #: A tensor as (dtype, shape, contents).
 Packed = tuple[str, tuple[int, ...], bytes | bytearray]
 
@@ -138,6 +140,8 @@ def dumps(plain: object) -> bytes:
 
 
 class PlainUnpickler(pickle.Unpickler):
+    """Refuses every class and function."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"Data from another process must be plain data, but it refers to {module}.{name}.")
 

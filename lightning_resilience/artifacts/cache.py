@@ -30,6 +30,8 @@ def _key(request: Request, entries: Path) -> str:
 
 
 class Entry:
+    """One request's folder in the cache."""
+
     def __init__(self, request: Request) -> None:
         entries = cache_root() / LAYOUT
         self.folder = entries / _key(request, entries)

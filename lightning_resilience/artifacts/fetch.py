@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_resilience._util.files import cache_root, write_whole
+from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.artifacts.cache import Entry
 from lightning_resilience.artifacts.download import describe_failure, fill
 from lightning_resilience.artifacts.errors import FetchError, remedy_for
-from lightning_resilience.artifacts.lease import Lease
+from lightning_resilience.artifacts.lease import DownloadLease
 from lightning_resilience.artifacts.request import CONNECT_TIMEOUT, MAX_UNPACKED_SIZE, READ_TIMEOUT, Request
 from lightning_resilience.artifacts.sink import Cancelled
 from lightning_resilience.comm.waiting import wait_for_other_ranks
@@ -34,8 +35,6 @@ PRECEDENCE = 5.0
 _IMPATIENCE = 0.1
 # A failure that this rank did not see happen counts if it is this recent, and nobody is trying again by then.
 _RECENT, _TIME_TO_TRY_AGAIN = 30.0, 1.0
-
-_failures_seen: set[str] = set()
 
 
 def fetch(
@@ -81,6 +80,8 @@ def fetch(
 
 
 class Role(NamedTuple):
+    """This process's turn among those that may download."""
+
     rank: int
     #: How long to wait for a rank with precedence to begin.
     delay: float
@@ -90,8 +91,8 @@ class Role(NamedTuple):
     @classmethod
     def of_this_process(cls) -> "Role":
         env = os.environ
-        if group := rank_group.in_call:
-            rank, leads, job = group.control.rank, group.control.rank == group.node_leader, group.control.token
+        if group := PROCESS.group_in_call:
+            rank, leads, job = group.control.rank, group.control.rank == group.control.leader, group.control.token
         else:
             local_rank = int(env.get("LOCAL_RANK") or env.get("SLURM_LOCALID") or 0)
             rank, leads = int(env.get("RANK") or env.get("SLURM_PROCID") or local_rank), local_rank == 0
@@ -113,17 +114,16 @@ def obtain(request: Request, role: Role, background: threading.Event | None = No
 
 
 class _Fetch:
-    #: Whether this process had to download its last file itself, as it will the next if it has its own disk or shards.
-    waited_in_vain = False
+    """Waits for another process's download, or does it."""
 
     def __init__(self, request: Request, entry: Entry, role: Role, background: threading.Event | None) -> None:
         self._request, self._entry, self._role = request, entry, role
         self._in_background, self._cancelled = background is not None, background or threading.Event()
-        self._lease = Lease(entry.folder)
+        self._lease = DownloadLease(entry.folder)
         self._failure_file = entry.folder / "failure.json"
         self._free_since = 0.0
         self._step = phases.step if (phases := current()) else None
-        self._delay = role.delay * (_IMPATIENCE if _Fetch.waited_in_vain else 1)
+        self._delay = role.delay * (_IMPATIENCE if PROCESS.waited_for_download_in_vain else 1)
 
     def run(self) -> Path | FetchError:
         try:
@@ -131,7 +131,7 @@ class _Fetch:
             found = wait_for_other_ranks(self._look, math.inf if current() else LONGER_DEFAULTS["rank_zero"])
             if found is None:
                 raise TimeoutError("another process has been downloading it for hours")
-            if not isinstance(found, Lease):
+            if not isinstance(found, DownloadLease):
                 return found
             with self._lease.holding() as work:
                 return self._entry.result() or self._download(work)
@@ -143,12 +143,12 @@ class _Fetch:
             if not self._in_background:
                 self._cancelled.set()  # after Ctrl-C the transfer's thread is still running
 
-    def _look(self, waited: float) -> Path | FetchError | Lease | None:
+    def _look(self, waited: float) -> Path | FetchError | DownloadLease | None:
         if self._cancelled.is_set():
             raise Cancelled
         held = self._lease.is_held(waited)  # first: its holder leaves its result before it lets go
         if result := self._entry.result():
-            _Fetch.waited_in_vain = False
+            PROCESS.waited_for_download_in_vain = False
             return result
         if held:
             self._free_since = waited
@@ -158,7 +158,7 @@ class _Fetch:
         return self._lease if waited - self._free_since >= self._delay and self._lease.take() else None
 
     def _download(self, work: Path) -> Path | FetchError:
-        _Fetch.waited_in_vain = True
+        PROCESS.waited_for_download_in_vain = True
         self._failure_file.unlink(missing_ok=True)
         try:
             fill(self._entry, self._request, work, self._cancelled, in_background=self._in_background)
@@ -168,7 +168,7 @@ class _Fetch:
             failure = self._explain(error)
         else:
             return self._entry.unpacked if self._request.extract else self._entry.file
-        _failures_seen.add(self._lease.token)
+        PROCESS.failed_downloads.add(self._lease.token)
         record = {
             "token": self._lease.token,
             "job": self._role.job,
@@ -189,8 +189,8 @@ class _Fetch:
             record = json.loads(self._failure_file.read_bytes())
             recent = self._role.delay and waited >= _TIME_TO_TRY_AGAIN and time.time() - record["time"] < _RECENT
             counts = record["token"] in self._lease.holders_seen or (recent and record["step"] == self._step)
-            if counts and record["job"] == self._role.job and record["token"] not in _failures_seen:
-                _failures_seen.add(record["token"])
+            if counts and record["job"] == self._role.job and record["token"] not in PROCESS.failed_downloads:
+                PROCESS.failed_downloads.add(record["token"])
                 error = FetchError(record["message"])
                 error.restart_may_help = record["restart_may_help"]
                 if record["rank"] != self._role.rank:

@@ -18,7 +18,7 @@ SILENCE = 30.0
 _ABANDONED_AFTER = 24 * 3600.0
 
 
-class Lease:
+class DownloadLease:
     """One contender's view of an entry's lease. Not `flock`, which some cluster file systems refuse or fake."""
 
     def __init__(self, folder: Path) -> None:

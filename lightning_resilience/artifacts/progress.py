@@ -16,6 +16,8 @@ def _size(count: float) -> str:
 
 
 class Progress:
+    """Shows how far a download is."""
+
     def __init__(self, url: str, name: str, *, in_background: bool) -> None:
         self._name = name
         self._started = self._last_line = time.monotonic()

@@ -20,6 +20,8 @@ _PASSWORD = re.compile(r"(?<=://)[^/?:]*:([^?]*)@")
 
 @dataclass(frozen=True, repr=False)
 class Request:
+    """The arguments of `fetch`, checked."""
+
     url: str
     sha256: str | None = None
     extract: bool = False

@@ -8,10 +8,14 @@ from lightning_resilience.artifacts.progress import Progress
 
 
 class Cancelled(Exception):
+    """Nobody wants the download any more."""
+
     pass
 
 
 class Sink:
+    """The file that a download goes into."""
+
     def __init__(self, file: BinaryIO, progress: Progress, cancelled: threading.Event, *, hashes: bool) -> None:
         self.received = 0
         self.total: int | None = None

@@ -85,6 +85,8 @@ class _StrictEntry(tarfile.TarInfo):
 
 
 class _Unpacker:
+    """Writes an archive's members into one folder, and nowhere else."""
+
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
         self._size = 0

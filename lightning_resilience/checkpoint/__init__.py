@@ -1,1 +1,1 @@
-"""Bookmarks, the save at failure time, and the run's folder."""
+"""When to save, and writing and choosing checkpoints."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import BinaryIO, TypeVar
 
-from lightning_resilience._util.console import name_ranks, say
+from lightning_resilience._util.console import name_ranks, say, trace
 from lightning_resilience.comm.chunks import receive_chunked, send_chunked
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.waiting import wait_for_other_ranks
@@ -18,18 +18,26 @@ _MOST_TURNS = 5
 
 
 class UnloadableError(RuntimeError):
+    """The run has checkpoints, but none that can be loaded."""
+
     restart_may_help = False
 
 
-class Handout:
+def agree_on_checkpoint(
+    control: ControlStore, files: CheckpointFiles, seconds: float, *, restarted: bool, trust_other_hosts: bool
+) -> Checkpoint | None:
+    """Return once the checkpoint is on this host. Every rank raises if there are only damaged ones."""
+    return _Agreement(control, files, seconds).agree(restarted, trust_other_hosts)
+
+
+class _Agreement:
     """The first rank of each host looks at that host's files."""
 
     def __init__(self, control: ControlStore, files: CheckpointFiles, seconds: float) -> None:
         self._control, self._files, self._seconds = control, files, seconds
 
-    def agree(self, *, restarted: bool, trust_other_hosts: bool) -> Checkpoint | None:
-        """Return once the checkpoint is on this host. Every rank raises if there are only damaged ones."""
-        control, leader = self._control, min(self._control.node.processes)
+    def agree(self, restarted: bool, trust_other_hosts: bool) -> Checkpoint | None:
+        control, leader = self._control, self._control.leader
         for turn in range(_MOST_TURNS):
             if control.rank == leader:
                 found = self._look(restarted) if control.rank == 0 or trust_other_hosts else {"has": None}
@@ -42,6 +50,7 @@ class Handout:
                 break
         else:
             raise UnloadableError(f"A sharded checkpoint needs a folder that all hosts share: {self._files.folder}")
+        trace("the hosts have agreed on %s", decision)
         if "error" in decision:
             raise UnloadableError(decision["error"])
         if decision["has"] is None:

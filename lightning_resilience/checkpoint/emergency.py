@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from lightning_resilience._util.console import trace
 from lightning_resilience.checkpoint.plan import Offer, Plan, Saver, choose
 from lightning_resilience.comm import stalls
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.runs.checkpoint_files import CheckpointFiles
-from lightning_resilience.state.gate import Overtaken, UpdateGate
+from lightning_resilience.state.gate import UpdateGate
+from lightning_resilience.state.snapshot import Overtaken
 
 
 class Outcome(NamedTuple):
+    """What came of one save."""
+
     #: The rank that wrote the checkpoint; None if there was nothing new to write, or no rank could.
     saver: int | None = None
     problem: str | None = None
@@ -35,12 +39,23 @@ class Outcome(NamedTuple):
 
 
 class EmergencyCheckpointer:
-    def __init__(self, control: ControlStore, gate: UpdateGate, files: CheckpointFiles, time_limit: float) -> None:
+    """The ranks offer what they hold, one plans, and the savers of the plan try in turn."""
+
+    def __init__(
+        self, control: ControlStore, gate: UpdateGate, files: CheckpointFiles, time_limit: float, *, is_enabled: bool
+    ) -> None:
         self._control, self._gate, self._files, self._time_limit = control, gate, files, time_limit
         #: How long a rank may take to make its offer, for which it may have to copy its shards.
         self.time_to_offer = 2.0
         #: None until training begins.
-        self.saver: Saver | None = None
+        self._saver: Saver | None = None
+        #: Whether this call has state worth saving.
+        self.is_enabled = is_enabled
+
+    def begin_training(self, saver: Saver | None, time_to_copy: float = 0.0) -> None:
+        """Without a saver, the Trainer's state has turned out to be beyond saving."""
+        self._saver, self.is_enabled = saver, saver is not None
+        self.time_to_offer += time_to_copy
 
     def save(
         self,
@@ -57,12 +72,13 @@ class EmergencyCheckpointer:
         decided = json.loads(
             control.agree(f"plan-{occasion}", lambda: self._plan(occasion, ranks, patience, oldest_left), patience + 3)
         )
+        trace("the plan for the %s save is %s", occasion, decided)
         outcome = Outcome()
         if decided:
             plan = Plan(*decided)
             lone_host = all(saver in control.node.processes for saver in plan.savers)
-            if self.saver and control.store and not lone_host and control.claim_on_node(f"sender-{occasion}"):
-                start_sending(control, self.saver, plan.serial, wait=False)
+            if self._saver and control.store and not lone_host and control.claim_on_node(f"sender-{occasion}"):
+                start_sending(control, self._saver, plan.serial, wait=False)
             for saver in plan.savers:
                 outcome = self._await_saver(occasion, plan, saver, exact_only)
                 if outcome.saver is not None or outcome.problem == self._too_slow:
@@ -74,7 +90,7 @@ class EmergencyCheckpointer:
         return f"it took longer than the checkpoint timeout of {self._time_limit:g} s"
 
     def _offer(self) -> Offer:
-        if (saver := self.saver) is None:
+        if (saver := self._saver) is None:
             return Offer(-1, [])
 
         def prepare() -> None:
@@ -91,7 +107,7 @@ class EmergencyCheckpointer:
         plan = choose(
             {rank: Offer(*json.loads(data)) for rank, data in found.items()},
             oldest_left,
-            self.saver.parts if self.saver else 1,
+            self._saver.parts if self._saver else 1,
         )
         newest = self._files.newest()
         return json.dumps(None if plan and newest and newest.serial >= plan.serial else plan).encode()
@@ -124,9 +140,9 @@ class EmergencyCheckpointer:
         return outcome
 
     def _write(self, plan: Plan, exact_only: bool) -> Outcome:
-        assert self.saver is not None
+        assert self._saver is not None
         try:
-            written = self.saver.write(plan.serial, wait=False, exact_only=exact_only)
+            written = self._saver.write(plan.serial, wait=False, exact_only=exact_only)
         except Overtaken:
             return Outcome(overtaken=True)
         return Outcome(self._control.rank, step=plan.step) if written else Outcome()
@@ -139,4 +155,4 @@ def start_sending(control: ControlStore, saver: Saver, serial: int, *, wait: boo
         with suppress(OSError):  # the call may end, and its scratch folder go, meanwhile
             saver.send(serial, wait=wait)
 
-    stalls.start_reporting(control, f"sending.{min(control.node.processes)}", send)
+    stalls.start_reporting(control, f"sending.{control.leader}", send)

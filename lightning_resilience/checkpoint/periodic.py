@@ -5,29 +5,22 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
-from typing import Protocol
 
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import say, trace
 from lightning_resilience._util.memory import tightest_memory
 from lightning_resilience.checkpoint.emergency import start_sending
+from lightning_resilience.checkpoint.host_copies import HostCopies
 from lightning_resilience.checkpoint.plan import Saver
 from lightning_resilience.checkpoint.schedule import Schedule
 from lightning_resilience.runs.run_folder import RunFolder
-from lightning_resilience.state.gate import Overtaken, StepSnapshot, UpdateGate, serial_of
+from lightning_resilience.state.gate import UpdateGate
+from lightning_resilience.state.snapshot import Overtaken, StepSnapshot, serial_of
 from lightning_resilience.watch.watchdog import TICK, Watchdog
 
 _MEMORY_LEVELS = (0.9, 0.97)
 _TIME_BETWEEN_LOOKS = 1.0
-
-
-class Keeper(Protocol):
-    """Holds a snapshot's state while training goes on."""
-
-    def keep_own_state(self, snapshot: StepSnapshot) -> None: ...
-    def keep_copy(self, snapshot: StepSnapshot) -> bool: ...
-    def saving(self) -> AbstractContextManager[None]: ...
 
 
 class PeriodicCheckpointer:
@@ -42,12 +35,12 @@ class PeriodicCheckpointer:
         gate: UpdateGate,
         saver: Saver,
         folder: RunFolder,
-        keeper: Keeper,
+        copies: HostCopies,
         schedule: Schedule,
         every_n_steps: int | None,
     ) -> None:
         self._control, self._gate, self._saver, self._folder = watchdog.control, gate, saver, folder
-        self._keeper, self._schedule, self._every_n_steps = keeper, schedule, every_n_steps
+        self._copies, self._schedule, self._every_n_steps = copies, schedule, every_n_steps
         self._heard = watchdog.heard
         self._step: int | None = None
         self._served = self._saved = self._announced = -1
@@ -62,7 +55,7 @@ class PeriodicCheckpointer:
             watchdog.listen("save-at")
             if self._control.rank == 0:
                 watchdog.listen("memory-short")
-            elif self._control.rank == min(self._control.node.processes):
+            elif self._control.rank == self._control.leader:
                 watchdog.listen("states-wanted", self._send_states)
         if self._control.rank == 0 and self._folder.checkpoints.newest():
             self._in_background(self._folder.secure)  # the last attempt left that to this one, to restart sooner
@@ -82,7 +75,7 @@ class PeriodicCheckpointer:
         self._gate.await_pending()
         if self._gate.live and (snapshot := self._gate.last):
             self._served = snapshot.serial
-            self._keeper.keep_own_state(snapshot)
+            self._copies.keep_own_state(snapshot)
             self._schedule.note_shard_copy(now, time.monotonic() - now)
             if self._control.rank == 0 and (by_count or self._writes_next):
                 self._save(snapshot)
@@ -94,7 +87,7 @@ class PeriodicCheckpointer:
         if held is None or held.host_is_ahead or held.snapshot.serial <= self._saved:
             return
         if held.copy is None:
-            self._keeper.keep_own_state(held.snapshot)
+            self._copies.keep_own_state(held.snapshot)
         if self._control.rank == 0 and not self._is_busy and self._schedule.is_worth_saving(time.monotonic()):
             self._save(held.snapshot)
 
@@ -112,7 +105,7 @@ class PeriodicCheckpointer:
 
     def _look_at_memory(self, now: float) -> None:
         control = self._control
-        if now - self._looked < _TIME_BETWEEN_LOOKS or control.rank != min(control.node.processes):
+        if now - self._looked < _TIME_BETWEEN_LOOKS or control.rank != control.leader:
             return
         self._looked, memory = now, tightest_memory()
         if lease := self._folder.lease:
@@ -134,14 +127,15 @@ class PeriodicCheckpointer:
         """This host's ranks read it before their next snapshot, which takes this rank's next all-reduce."""
         lead = math.ceil(self._lead_seconds / max(self._step_seconds, 1e-3)) if self._control.store else 1
         self._announced = serial_of(batches_done + lead * (self._control.world_size > 1), "after_batch")
+        trace("the next save is at snapshot %d, by %s", self._announced, self._schedule)
         self._control.put("save-at", str(self._announced).encode())
 
     def _save(self, snapshot: StepSnapshot) -> None:
-        with self._keeper.saving():
+        with self._copies.phases.within("checkpoint"):
             self.finish(with_upload=True)  # only the user's cadence gets here while a save is under way
             began = self._schedule.last_save = time.monotonic()
             self._saved = snapshot.serial
-            if self._keeper.keep_copy(snapshot):
+            if self._copies.keep_copy(snapshot):
                 pinned = ExitStack()  # at once, or the next copy might take this one's place before the thread runs
                 self._written.clear()
                 pinned.callback(self._written.set)

@@ -8,6 +8,8 @@ _MOST_SAVERS = 3
 
 
 class Offer(NamedTuple):
+    """What one rank could save."""
+
     #: The newest snapshot that the rank has taken.
     reached: int
     #: The serial and the step of each snapshot whose weights it holds.
@@ -40,6 +42,8 @@ class Saver(Protocol):
 
 
 class Plan(NamedTuple):
+    """The snapshot to save."""
+
     serial: int
     step: int
     #: Each tries if the ones before it have failed.

@@ -1,15 +1,14 @@
 """Brings every rank's own state at one snapshot to the rank that writes the checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import name_ranks
 from lightning_resilience.comm.chunks import receive_chunked, send_chunked
-from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.waiting import polls
 from lightning_resilience.state.slots import Slot, Slots
 
-#: The parts of the local state that a provisional record must get right.
-COMPARED_PARTS = ("random numbers", "buffers", "metrics", "logged values")
 _TIME_FOR_STATES = 5.0
 _TIME_FOR_SHARDS = 120.0
 
@@ -17,8 +16,8 @@ _TIME_FOR_SHARDS = 120.0
 class RankStates:
     """`wait` is for a healthy job, whose ranks may still be on their way to the snapshot."""
 
-    def __init__(self, control: ControlStore, slots: Slots) -> None:
-        self._control, self._slots = control, slots
+    def __init__(self, control: ControlStore, slots: Slots, compared: Sequence[str] = ()) -> None:
+        self._control, self.slots, self._compared = control, slots, compared
 
     def send(self, serial: int, *, wait: bool) -> None:
         """One rank of each host passes on the states of all its ranks, dead ones included."""
@@ -47,21 +46,21 @@ class RankStates:
 
     def _changed_late(self, own: Slot) -> list[str]:
         """What the end of the step changed on this rank, it would have changed on the one that died there."""
-        early = self._slots.read(self._control.rank, own.serial, ("provisional",))
+        early = self.slots.read(self._control.rank, own.serial, ("provisional",))
         if early is None:
-            return list(COMPARED_PARTS)
+            return list(self._compared)
         before, after = serialization.loads(early.state), serialization.loads(own.state)
-        return [part for part in COMPARED_PARTS if before[part] != after[part]]
+        return [part for part in self._compared if before[part] != after[part]]
 
     @property
     def _patience(self) -> float:
-        return _TIME_FOR_SHARDS if self._slots.sharded else _TIME_FOR_STATES
+        return _TIME_FOR_SHARDS if self.slots.sharded else _TIME_FOR_STATES
 
     def _on_this_host(self, serial: int, wait: bool) -> dict[int, Slot | None]:
-        is_final: Callable[[Slot | None], bool] = self._slots.is_final
+        is_final: Callable[[Slot | None], bool] = self.slots.is_final
         slots: dict[int, Slot | None] = dict.fromkeys(self._control.node.processes)
         for _ in polls(self._patience if wait else 0):
-            slots |= {rank: self._slots.read(rank, serial) for rank, slot in slots.items() if not is_final(slot)}
+            slots |= {rank: self.slots.read(rank, serial) for rank, slot in slots.items() if not is_final(slot)}
             if all(map(is_final, slots.values())):
                 break
         return slots

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from lightning_resilience.checkpoint.plan import Offer
 from lightning_resilience.checkpoint.rank_states import RankStates
@@ -12,12 +12,10 @@ from lightning_resilience.runs import archive
 from lightning_resilience.runs.checkpoint_files import CheckpointFiles
 from lightning_resilience.runs.names import Checkpoint
 from lightning_resilience.state import optimizer_shards
-from lightning_resilience.state.gate import HeldState, Overtaken, StepSnapshot, UpdateGate
-from lightning_resilience.state.slots import Slot, Slots
+from lightning_resilience.state.gate import UpdateGate
+from lightning_resilience.state.slots import Slot
+from lightning_resilience.state.snapshot import Assembled, HeldState, Overtaken, StepSnapshot
 from lightning_resilience.watch.device_queue import DeviceQueue
-
-#: Builds the Lightning checkpoint of a held state, and lists what in it may be inexact.
-Assemble = Callable[[HeldState], AbstractContextManager[tuple[dict[str, Any], list[str]]]]
 
 
 class ReplicaSaver:
@@ -27,15 +25,14 @@ class ReplicaSaver:
         self,
         control: ControlStore,
         gate: UpdateGate,
-        slots: Slots,
+        states: RankStates,
         files: CheckpointFiles,
         queue: DeviceQueue,
-        assemble: Assemble,
+        assemble: Callable[[HeldState], AbstractContextManager[Assembled]],
         capture_shard: Callable[[StepSnapshot], bytes],
     ) -> None:
-        self._control, self._gate, self._slots, self._files = control, gate, slots, files
+        self._control, self._gate, self._files, self._states, self._slots = control, gate, files, states, states.slots
         self._queue, self._assemble, self._capture_shard = queue, assemble, capture_shard
-        self._states = RankStates(control, slots)
         self.parts = control.world_size
 
     def prepare(self) -> None:
@@ -77,7 +74,7 @@ class ReplicaSaver:
         with self._assemble(held) as (checkpoint, differences):
             optimizer_shards.merge(shards, checkpoint)
             states = {rank: slot.state for rank, slot in sorted(slots.items())}
-            loop, weights = snapshot.shared["loop"], checkpoint["state_dict"]
+            loop, weights = snapshot.shared.loop, checkpoint["state_dict"]
             SavedState(snapshot.moment, self._control.world_size, loop, states, differences + gaps).add_to(checkpoint)
             finite = archive.are_finite(weights.get(name) for name in loop["modes"]["weights"])  # a mask may hold -inf
 

@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_resilience._util import serialization
-from lightning_resilience.state.gate import Moment
+from lightning_resilience._util.serialization import StateDict
+from lightning_resilience.state.snapshot import LoopState, Moment
 
 KEY = "lightning_resilience"
 FORMAT = 1
 
 
 class SavedState(NamedTuple):
+    """What a resume needs beyond Lightning's entries."""
+
     moment: Moment
     world_size: int
-    #: What the training loop needs beside Lightning's own entries.
-    loop: dict[str, Any]
+    loop: LoopState
     #: Each rank's local state, where it could be had.
     ranks: Mapping[int, bytes]
     #: Why a resume from here will not be exact.
     differences: list[str]
 
-    def add_to(self, checkpoint: dict[str, Any]) -> None:
+    def add_to(self, checkpoint: StateDict) -> None:
         ranks = {rank: serialization.unpack(("torch.uint8", (len(data),), data)) for rank, data in self.ranks.items()}
         checkpoint[KEY] = {"format": FORMAT, **self._replace(ranks={})._asdict(), "ranks": ranks}
 

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypedDict, cast
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.files import write_whole
@@ -14,7 +14,18 @@ _PLACES = ("shards-0", "shards-1", "shards-emergency")
 _TRAILER = struct.Struct("<qqQ")  # serial, step, and where the description begins
 
 
+class Description(TypedDict):
+    """What follows the shards in a copy's file: their places, and the rest of the checkpoint."""
+
+    items: list[tuple[Any, ...]]
+    finite: bool
+    meta: bytes
+    local: bytes
+
+
 class ShardCopy(NamedTuple):
+    """One rank's shards at one snapshot."""
+
     rank: int
     serial: int
     step: int
@@ -22,18 +33,19 @@ class ShardCopy(NamedTuple):
     file: BinaryIO
     described_at: int
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> Description:
         self.file.seek(self.described_at)
-        return dict(serialization.loads(self.file.read()))
+        return cast(Description, serialization.loads(self.file.read()))
 
 
 class ShardCopies:
+    """Writes this rank's copies, and reads those of its host."""
+
     def __init__(self, node: Node, rank: int) -> None:
         self._node, self._rank = node, rank
         self._turn = 0
 
-    def take(self, serial: int, step: int, write: Callable[[BinaryIO], dict[str, Any]], *, for_emergency: bool) -> None:
-        """`write` writes the shards, and returns plain data that describes them."""
+    def take(self, serial: int, step: int, write: Callable[[BinaryIO], Description], *, for_emergency: bool) -> None:
         path = self._node.file(_PLACES[2 if for_emergency else self._turn % 2], self._rank)
         path.unlink(missing_ok=True)  # first, to spare memory
         with write_whole(path, durable=False) as file:

@@ -12,20 +12,23 @@ import torch
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.files import PARTIAL_SUFFIX, write_whole
+from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.checkpoint import shard_format
 from lightning_resilience.checkpoint.plan import Offer
 from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.checkpoint.saved_state import SavedState
-from lightning_resilience.checkpoint.shard_copies import ShardCopies, ShardCopy
+from lightning_resilience.checkpoint.shard_copies import Description, ShardCopies, ShardCopy
 from lightning_resilience.comm.chunks import receive_chunked, send_chunked
-from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.stalls import polls_while_moving
+from lightning_resilience.comm.waiting import polls
 from lightning_resilience.runs import folder_archive
 from lightning_resilience.runs.checkpoint_files import CheckpointFiles
 from lightning_resilience.runs.names import Checkpoint
-from lightning_resilience.state.gate import HeldState, UpdateGate
+from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.state.sharded_state import Entry
-from lightning_resilience.state.slots import Slot, Slots
+from lightning_resilience.state.slots import Slot
+from lightning_resilience.state.snapshot import Assembled, HeldState
 from lightning_resilience.watch.device_queue import DeviceQueue
 
 META = "meta.pt"
@@ -34,8 +37,8 @@ WRITERS = "shard_writers"
 _TIME_FOR_SHARD_COPIES = 120.0
 _TIME_TO_APPEAR = 10.0
 
-#: This rank's shards at a snapshot whose weights are live, the rest of the checkpoint, and what may be inexact.
-Describe = Callable[[HeldState], tuple[Iterator[Entry], dict[str, Any], list[str]]]
+#: This rank's shards at a snapshot whose weights are live, and the rest of the checkpoint.
+Describe = Callable[[HeldState], tuple[Iterator[Entry], Assembled]]
 
 
 def rest_of(rank: int) -> str:
@@ -48,30 +51,30 @@ class ShardedSaver:
 
     def __init__(
         self,
-        control: ControlStore,
-        gate: UpdateGate,
-        slots: Slots,
-        files: CheckpointFiles,
-        queue: DeviceQueue,
         describe: Describe,
         roles: Sequence[int],
         alias: str | None,
         time_limit: float,
+        control: ControlStore,
+        gate: UpdateGate,
+        states: RankStates,
+        files: CheckpointFiles,
+        queue: DeviceQueue,
     ) -> None:
         self._control, self._gate, self._files, self._describe = control, gate, files, describe
         self._roles, self._alias, self._time_limit, self._queue = roles, alias, time_limit, queue
-        self._states, self._shard_copies = RankStates(control, slots), ShardCopies(control.node, control.rank)
+        self._states, self._shard_copies = states, ShardCopies(control.node, control.rank)
         self.parts = len(set(roles))
 
     def keep(self, held: HeldState, *, for_emergency: bool = False) -> None:
         snapshot = held.snapshot
 
-        def write(file: BinaryIO) -> dict[str, Any]:
-            entries, rest, differences = self._describe(held)
+        def write(file: BinaryIO) -> Description:
+            entries, (rest, differences) = self._describe(held)
             items, finite = shard_format.write_entries(entries, file)
             rest = serialization.copy_to_host(rest)
             held.check_intact()
-            SavedState(snapshot.moment, self._control.world_size, snapshot.shared["loop"], {}, differences).add_to(rest)
+            SavedState(snapshot.moment, self._control.world_size, snapshot.shared.loop, {}, differences).add_to(rest)
             torch.save(rest, meta := io.BytesIO())
             return {"items": items, "finite": finite, "meta": meta.getvalue(), "local": snapshot.local}
 
@@ -96,9 +99,7 @@ class ShardedSaver:
                 report: dict[str, Any] = {"parts": self._copy(serial, shard_copies)}
         except OSError as error:
             report = {"error": str(error)}
-        send_chunked(
-            self._control, f"shards.{min(self._control.node.processes)}", str(serial), serialization.dumps(report)
-        )
+        send_chunked(self._control, f"shards.{self._control.leader}", str(serial), serialization.dumps(report))
 
     def write(self, serial: int, *, wait: bool, exact_only: bool) -> bool:
         control = self._control
@@ -177,7 +178,7 @@ class ShardedSaver:
                     parts = report["parts"] | parts
         raise RuntimeError("some rank's shards did not arrive")
 
-    def _seal(self, checkpoint: Checkpoint, parts: dict[int, dict[str, Any]], rest: dict[str, Any]) -> None:
+    def _seal(self, checkpoint: Checkpoint, parts: dict[int, dict[str, Any]], rest: StateDict) -> None:
         draft = self._draft(checkpoint.serial)
         files = {name: checksum for _, part in sorted(parts.items()) for name, checksum in part["files"].items()}
         writers = {self._roles[rank]: rank for rank in parts}

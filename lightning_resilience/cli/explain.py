@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from lightning_resilience._util.console import name_ranks
 from lightning_resilience.cli.run import InputError, clock, find_run
-from lightning_resilience.diagnosis.incident import Incident, read_incidents
+from lightning_resilience.diagnosis.incident import Incident, RankOverview, read_incidents
 from lightning_resilience.diagnosis.logs.reader import LogReader
 from lightning_resilience.diagnosis.logs.verdict import diagnose
 
@@ -118,7 +118,7 @@ def describe(incident: Incident) -> Iterator[str]:
     yield f"\nNext\n  {incident.remedy or _NEXT_STEPS.get(incident.kind, '')}{resumes}"
 
 
-def other_ranks(ranks: Sequence[dict[str, Any]], culprits: Sequence[int]) -> list[str]:
+def other_ranks(ranks: Sequence[RankOverview], culprits: Sequence[int]) -> list[str]:
     groups, blamed = defaultdict(list), set(culprits)
     for rank in ranks:
         if rank["rank"] not in blamed:

@@ -9,7 +9,9 @@ from typing import Any
 
 from lightning_resilience._util.console import printable
 from lightning_resilience.cli.explain import other_ranks
-from lightning_resilience.cli.run import clock, duration
+from lightning_resilience.cli.run import RunSummary, clock, duration
+from lightning_resilience.diagnosis.incident import IncidentJson
+from lightning_resilience.runs.status_file import CallStatus, RankStatus
 
 _ACTIVITY_OF = {"train_step": "training", "eval_step": "evaluation", "checkpoint": "saving"}
 _ACTIVITY_OF |= dict.fromkeys(("startup", "setup", "first_step", "loader_start", "resume"), "starting")
@@ -51,7 +53,7 @@ def _row(label: str, track: str, *cells: str) -> str:
     return f'<tr><td>{_text(label)}</td><td class="wide"><div class="track">{track}</div></td>{rest}</tr>'
 
 
-def render(run: dict[str, Any]) -> str:
+def render(run: RunSummary) -> str:
     goodput = "not known" if run["goodput"] is None else f"{run['goodput']:.1%}"
     figures = {"state": run["state"], "restarts": run["restarts"], "steps lost": run["steps_lost"]}
     figures |= {"time lost": duration(run["seconds_lost"]), "goodput": goodput}
@@ -72,7 +74,7 @@ def render(run: dict[str, Any]) -> str:
     return "\n".join(parts)
 
 
-def _ends(calls: Sequence[dict[str, Any]], incidents: Sequence[dict[str, Any]]) -> list[float]:
+def _ends(calls: Sequence[CallStatus], incidents: Sequence[IncidentJson]) -> list[float]:
     """A call whose rank 0 was killed lasted until its incident, which is after its last report."""
     limits = [call["began"] for call in calls[1:]] + [float("inf")]
     return [
@@ -81,7 +83,7 @@ def _ends(calls: Sequence[dict[str, Any]], incidents: Sequence[dict[str, Any]]) 
     ]
 
 
-def _timeline(run: dict[str, Any]) -> Iterator[str]:
+def _timeline(run: RunSummary) -> Iterator[str]:
     calls, ends = run["calls"], _ends(run["calls"], run["incidents"])
     first = min(call["phases"][0][0] for call in calls)
     span = max(ends[-1] - first, 1e-9)
@@ -109,7 +111,7 @@ def _timeline(run: dict[str, Any]) -> Iterator[str]:
     yield "</table>"
 
 
-def _time_spent(calls: Sequence[dict[str, Any]], incidents: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _time_spent(calls: Sequence[CallStatus], incidents: Sequence[IncidentJson]) -> Iterator[str]:
     spent: dict[str, float] = defaultdict(float)
     for call, end, following in zip(calls, _ends(calls, incidents), [*calls[1:], None], strict=False):
         for name, seconds in call["spent"].items():
@@ -125,12 +127,12 @@ def _time_spent(calls: Sequence[dict[str, Any]], incidents: Sequence[dict[str, A
         yield "</table>"
 
 
-def _step_times(calls: Sequence[dict[str, Any]]) -> Iterator[str]:
-    latest = {rank["rank"]: rank for call in calls for rank in call["ranks"] if rank["step_seconds"]}
+def _step_times(calls: Sequence[CallStatus]) -> Iterator[str]:
+    latest: dict[int, Any] = {rank["rank"]: rank for call in calls for rank in call["ranks"] if rank["step_seconds"]}
     if not latest:
         return
 
-    def own(rank: dict[str, Any]) -> float:
+    def own(rank: RankStatus) -> float:
         return float(sum((rank["own_seconds"] or {}).values()))
 
     shown = sorted(sorted(latest.values(), key=own)[-_MOST_RANKS:], key=lambda rank: rank["rank"])
@@ -146,7 +148,7 @@ def _step_times(calls: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield "</table>"
 
 
-def _verdict(incident: dict[str, Any]) -> str:
+def _verdict(incident: IncidentJson) -> str:
     others = incident["details"] or other_ranks(incident["ranks"], incident["culprit_ranks"])
     lines = "".join(f"<p>{_text(line)}</p>" for line in (*others, incident["remedy"], incident["saved"]) if line)
     code = f"<p><code>{_text(incident['line'])}</code></p>" if incident["line"] else ""

@@ -5,10 +5,12 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from lightning_resilience.diagnosis.incident import read_incidents
+from lightning_resilience.diagnosis.incident import IncidentJson, read_incidents
+from lightning_resilience.runs.goodput import Attempt, Figures, figures
 from lightning_resilience.runs.names import checkpoints_among
+from lightning_resilience.runs.status_file import CallStatus, RankStatus
 
 _FORMAT = 1
 # A live job has reported within this many of its intervals.
@@ -19,6 +21,20 @@ class InputError(Exception):
     """Printed without a traceback."""
 
 
+class RunSummary(Figures):
+    """What `--json` prints."""
+
+    run: str
+    state: str
+    time: float
+    ranks: list[RankStatus]
+    deadlines: dict[str, float]
+    checkpoint: dict[str, Any] | None
+    attempts: list[dict[str, Any]]
+    calls: list[CallStatus]
+    incidents: list[IncidentJson]
+
+
 def find_run(path: Path) -> Path | None:
     """The folder itself, or the run that was last active among those in it or in its `resilience` folder."""
     if (path / "run.json").is_file():
@@ -27,7 +43,7 @@ def find_run(path: Path) -> Path | None:
     return max(runs, key=lambda run: max(entry.stat().st_mtime for entry in run.iterdir()), default=None)
 
 
-def read_run(path: Path) -> dict[str, Any]:
+def read_run(path: Path) -> RunSummary:
     if (folder := find_run(path)) is None:
         raise InputError(f"{path} is not a run's folder: it has no run.json, and neither has any folder in it.")
     try:
@@ -43,20 +59,20 @@ def read_run(path: Path) -> dict[str, Any]:
     is_live = bool(last) and not last["ended"] and now - last["time"] < _LIVE_INTERVALS * last["interval"]
     is_live = is_live and not (incidents and incidents[-1]["time"] > last["time"])
     newest = max(checkpoints_among(found.name for found in folder.glob("checkpoints/*.ckpt")), default=None)
-    return {
+    until = record.get("ended") or max([0.0, last.get("time", 0.0), *(found["time"] for found in incidents)])
+    summary = {
         "run": str(folder),
         "state": "running" if is_live else "finished" if record.get("finished") else "stopped",
         "time": now,
         "ranks": last.get("ranks", []),
         "deadlines": last.get("deadlines", {}),
         "checkpoint": newest and {"step": newest.step, "path": str(folder / "checkpoints" / newest.name)},
-        **_accounts(
-            attempts, record.get("ended") or max([0.0, last.get("time", 0.0), *(i["time"] for i in incidents)])
-        ),
+        **figures([Attempt(**fields) for fields in attempts], until),
         "attempts": attempts,
         "calls": calls,
         "incidents": incidents,
     }
+    return cast(RunSummary, summary)
 
 
 def _read_calls(folder: Path) -> list[dict[str, Any]]:
@@ -66,19 +82,6 @@ def _read_calls(folder: Path) -> list[dict[str, Any]]:
             if (call := json.loads(path.read_bytes()))["format"] == _FORMAT:
                 calls.append(call)
     return calls
-
-
-def _accounts(attempts: list[dict[str, Any]], until: float) -> dict[str, Any]:
-    if not attempts:
-        return {"restarts": 0, "steps_lost": 0, "seconds_lost": 0.0, "goodput": None}
-    last = attempts[-1]
-    since = max(until - last["began"], 1e-9)
-    return {
-        "restarts": len(attempts) - 1,
-        "steps_lost": sum(attempt["steps_lost"] for attempt in attempts),
-        "seconds_lost": last["wall"] - last["useful"],
-        "goodput": (last["useful"] + since) / (last["wall"] + since),
-    }
 
 
 def duration(seconds: float) -> str:

@@ -1,14 +1,13 @@
 """`status`: how a live or an ended run stands."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from lightning_resilience.cli.run import clock, duration
+from lightning_resilience.cli.run import RunSummary, clock, duration
 
 _MOST_RANKS = 32
 
 
-def describe(run: dict[str, Any]) -> Iterator[str]:
+def describe(run: RunSummary) -> Iterator[str]:
     checkpoint, goodput = run["checkpoint"], run["goodput"]
     yield f"{run['run']}: {run['state']}"
     yield f"Checkpoint: step {checkpoint['step']}, {checkpoint['path']}" if checkpoint else "Checkpoint: none"

@@ -1,12 +1,10 @@
 """Messages between the ranks of one Trainer call."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from lightning_resilience._util.progress import note_progress
 from lightning_resilience.comm.node import Node
-from lightning_resilience.watch.stopwatch import running_time
+from lightning_resilience.comm.waiting import polls
 
 if TYPE_CHECKING:  # it imports torch, which `fetch` does without
     from lightning_resilience.comm.store import StoreLink
@@ -14,17 +12,6 @@ if TYPE_CHECKING:  # it imports torch, which `fetch` does without
 
 # A request that takes over half a second counts as a store that does not answer.
 _KEYS_PER_REQUEST = 256
-
-
-def polls(seconds: float) -> Iterator[float]:
-    """Yield the time waited so far, often at first, until `seconds` have passed outside of suspensions."""
-    waited = 0.0
-    while waited <= seconds:
-        wall, cpu = time.monotonic(), time.process_time()
-        note_progress()  # a wait with a bound of its own
-        yield waited
-        time.sleep(min(0.002 + waited / 10, 0.2))
-        waited += running_time(time.monotonic() - wall, time.process_time() - cpu)
 
 
 class ControlStore:
@@ -45,8 +32,9 @@ class ControlStore:
         #: None when the job has one host.
         self.store = store if len(node.processes) < world_size else None
         self.token = token
-        #: The first rank of each host.
-        self.leaders = leaders
+        #: The first rank of each host, and of this one.
+        self.leaders, self.leader = leaders, min(node.processes)
+        self.remote_ranks = [peer for peer in range(world_size) if peer not in node.processes]
 
     def store_key(self, key: str) -> str:
         return f"{self.token}/{key}"

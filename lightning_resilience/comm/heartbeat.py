@@ -45,11 +45,15 @@ class Pulse(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
+    """Both halves of a page."""
+
     position: Position
     pulse: Pulse
 
 
 class HeartbeatPage:
+    """One rank's mapped file. Each half has one writer, and a checksum in place of a lock."""
+
     def __init__(self, path: Path) -> None:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,10 +11,6 @@ from pathlib import Path
 from lightning_resilience._util.files import write_whole
 from lightning_resilience._util.processes import ProcessId, pid_namespace
 from lightning_resilience.comm.heartbeat import HeartbeatPage
-from lightning_resilience.diagnosis.evidence import Condition, Evidence
-from lightning_resilience.diagnosis.stacks import parse_dump
-from lightning_resilience.watch.collective_log import read_collective_log
-from lightning_resilience.watch.stack_dumps import request_stack
 
 _PREFIX = "lightning-resilience-"
 # A container's /dev/shm may be 64 MB, which its DataLoaders need. The page cache outlives a process just as well.
@@ -91,40 +86,6 @@ class Node:
 
     def anyone_died(self) -> bool:
         return any(map(self.died, self.processes))
-
-    def examine(self, rank: int) -> Evidence:
-        """The evidence on a rank that can't give its own. A stopped one is continued, to get its stack."""
-        process, dump = self.processes[rank], self.file("stack", rank)
-        state = process.state()
-        heartbeat = self.pages[rank].read()
-        condition: Condition
-        exit_status = None
-        if heartbeat and heartbeat.position.finished:
-            condition, frames = "finished", parse_dump("")
-        elif state == "exited":
-            exit_status = process.exit_status()
-            crash = (self.read(dump.name) or b"").decode().partition("Fatal Python error")
-            condition, frames = "exited", parse_dump("".join(crash[1:]))
-        else:
-            self.file("examined", rank).touch()
-            condition, frames = "stopped" if state == "stopped" else "silent", request_stack(process.pid, dump)
-        if heartbeat is None:
-            return Evidence(rank, socket.gethostname(), condition, frames=frames, exit_status=exit_status)
-        position = heartbeat.position
-        return Evidence(
-            rank,
-            socket.gethostname(),
-            condition,
-            position.phase,
-            position.step,
-            limit=position.limit,
-            default_timeout=position.default_timeout,
-            snapshot=position.snapshot,
-            collectives=heartbeat.pulse.collectives,
-            frames=frames,
-            exit_status=exit_status,
-            calls=read_collective_log(self.file("collectives", rank)),
-        )
 
     def was_examined(self, rank: int) -> bool:
         return self.file("examined", rank).exists()

@@ -9,26 +9,31 @@ from typing import Any, NamedTuple
 
 from lightning_resilience._util.console import name_ranks, say
 from lightning_resilience._util.processes import ProcessId
-from lightning_resilience.comm.control_store import polls
+from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.comm.node import node_identity
 from lightning_resilience.comm.store import StoreLink
+from lightning_resilience.comm.waiting import polls
 
 REMINDER_INTERVAL = 30.0
 _STORE_PATIENCE = 5.0
 
-_unanswered: dict[str, str] = {}
-
 
 class Rendezvous(NamedTuple):
+    """What each rank knows once all have arrived."""
+
     #: Unique to this call of this attempt, so that no key of an earlier one is ever read.
     token: str
     #: The ranks on this host.
     processes: dict[int, ProcessId]
     #: What rank 0 had to tell everyone.
-    notice: dict[str, Any]
+    notice: Any
+    #: The first rank of each host.
+    leaders: Sequence[int] = (0,)
 
 
 class RanksMissing(Exception):
+    """The rendezvous has timed out."""
+
     def __init__(self, ranks: Sequence[int], *, speaks: bool) -> None:
         super().__init__(f"{name_ranks(ranks)} did not arrive")
         self.ranks = ranks
@@ -36,12 +41,12 @@ class RanksMissing(Exception):
         self.speaks = speaks
 
 
-def solo_rendezvous(notice: dict[str, Any]) -> Rendezvous:
+def solo_rendezvous(notice: object) -> Rendezvous:
     return Rendezvous(secrets.token_hex(8), {0: ProcessId.of(os.getpid())}, notice)
 
 
 def host_rendezvous(
-    store: StoreLink, world_size: int, notice: dict[str, Any], seconds: float, known: Mapping[int, ProcessId], name: str
+    store: StoreLink, world_size: int, notice: object, seconds: float, known: Mapping[int, ProcessId], name: str
 ) -> Rendezvous:
     """Rank 0's side. Under torchrun the store keeps the keys of earlier attempts, hence the token and the nonces.
 
@@ -74,14 +79,14 @@ def host_rendezvous(
     nodes: dict[object, dict[int, Any]] = {}
     for rank, answer in answers.items():
         nodes.setdefault(answer["node"], {})[rank] = answer["process"]
-    notice = notice | {"leaders": sorted(map(min, nodes.values()))}
+    leaders = sorted(map(min, nodes.values()))
     for rank, answer in answers.items():
-        welcome = {"token": own.token, "nonce": answer["nonce"], "processes": nodes[answer["node"]], "notice": notice}
+        welcome = [answer["nonce"], own.token, nodes[answer["node"]], notice, leaders]
         store.put(f"welcome/{rank}", json.dumps(welcome).encode())
     store.put("rendezvous-closed", own.token.encode())
     store.get(["rendezvous"])  # returns once the store has taken the welcomes
     return own._replace(
-        notice=notice, processes={rank: ProcessId(*ids) for rank, ids in nodes[answers[0]["node"]].items()}
+        leaders=leaders, processes={rank: ProcessId(*ids) for rank, ids in nodes[answers[0]["node"]].items()}
     )
 
 
@@ -90,7 +95,7 @@ def join_rendezvous(
 ) -> Rendezvous:
     """The side of every other rank."""
     # A rank that gives up and tries again keeps its nonce: rank 0 may have counted its first answer meanwhile.
-    nonce, token, reminders = _unanswered.setdefault(store.namespace, secrets.token_hex(8)), "", 0
+    nonce, token, reminders = PROCESS.nonces.setdefault(store.namespace, secrets.token_hex(8)), "", 0
     rank_zero_is_calling = False
 
     def speaks(occasion: object) -> bool:
@@ -104,10 +109,10 @@ def join_rendezvous(
     for waited in polls(seconds + 2):
         values = store.get(["rendezvous", f"welcome/{rank}", "rendezvous-closed"])
         if values is not None:
-            if values[1] and (welcome := json.loads(values[1]))["nonce"] == nonce:
-                processes = {int(peer): ProcessId(*ids) for peer, ids in welcome["processes"].items()}
-                del _unanswered[store.namespace]
-                return Rendezvous(bytes.fromhex(welcome["token"]).hex(), processes, welcome["notice"])
+            if values[1] and (welcome := json.loads(values[1]))[0] == nonce:
+                del PROCESS.nonces[store.namespace]
+                processes = {int(peer): ProcessId(*ids) for peer, ids in welcome[2].items()}
+                return Rendezvous(bytes.fromhex(welcome[1]).hex(), processes, *welcome[3:])
             rank_zero_is_calling = rank_zero_is_calling or values[0] != values[2]
             if values[0].decode() != token:
                 token = values[0].decode()

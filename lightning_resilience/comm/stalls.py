@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from lightning_resilience._util.progress import reporting_progress
-from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.waiting import polls
 
 #: Work that shows no progress for this long is given up.
 STALL_SECONDS = 10.0

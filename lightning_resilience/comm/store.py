@@ -176,6 +176,8 @@ class StoreLink:
 
 @dataclass(frozen=True)
 class _Write:
+    """A request that is repeated after a broken connection."""
+
     key: str
     value: bytes
 

@@ -1,33 +1,34 @@
-"""The loop in which a rank waits for another. A verdict does not blame the waiter."""
+"""Waits that do not count the time in which this process was suspended."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import tenacity
-
+from lightning_resilience._util.progress import note_progress
 from lightning_resilience.diagnosis.stacks import WAIT_LOOP, mark
-from lightning_resilience.watch.stopwatch import running_time
 
 T = TypeVar("T")
+#: The most that one look at the clock counts for while the process did not run.
+_LONGEST_GAP = 0.5
+
+
+def running_time(wall_seconds: float, cpu_seconds: float) -> float:
+    """The part of an interval in which this process was not suspended."""
+    return min(wall_seconds, cpu_seconds + _LONGEST_GAP)
+
+
+def polls(seconds: float) -> Iterator[float]:
+    """Yield the time waited so far, often at first, until `seconds` have passed outside of suspensions."""
+    waited = 0.0
+    while waited <= seconds:
+        wall, cpu = time.monotonic(), time.process_time()
+        note_progress()  # a wait with a bound of its own
+        yield waited
+        time.sleep(min(0.002 + waited / 10, 0.2))
+        waited += running_time(time.monotonic() - wall, time.process_time() - cpu)
 
 
 @mark(WAIT_LOOP)
 def wait_for_other_ranks(look: Callable[[float], T | None], seconds: float) -> T | None:
-    """Call `look` with the time waited until it finds something. None after `seconds`, not counting suspensions."""
-    waited = 0.0
-    wall, cpu = time.monotonic(), time.process_time()
-
-    def look_again() -> T | None:
-        nonlocal waited, wall, cpu
-        last_wall, last_cpu, wall, cpu = wall, cpu, time.monotonic(), time.process_time()
-        waited += running_time(wall - last_wall, cpu - last_cpu)
-        return look(waited)
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_result(lambda found: found is None),
-        wait=lambda _: min(0.001 + waited / 10, 0.2),
-        stop=lambda _: waited > seconds,
-        retry_error_callback=lambda _: None,
-    )
-    return retrying(look_again)
+    """Call `look` with the time waited until it finds something. A verdict does not blame a rank that is in here."""
+    return next((found for waited in polls(seconds) if (found := look(waited)) is not None), None)

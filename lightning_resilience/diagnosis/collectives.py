@@ -12,6 +12,8 @@ _OF_EQUAL_SIZE = ("all_reduce", "broadcast", "all_gather", "_all_gather_base", "
 
 
 class Operation(NamedTuple):
+    """One collective, `send` or `recv`."""
+
     #: A process group, or one direction between two ranks. Its members number their operations alike.
     group: str
     number: int
@@ -47,6 +49,8 @@ class Site(NamedTuple):
 
 
 class Call(NamedTuple):
+    """An entry of a rank's collective log."""
+
     operation: Operation
     site: Site
 

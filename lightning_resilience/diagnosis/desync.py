@@ -49,6 +49,8 @@ _MISTAKES: dict[Cause, tuple[str, str]] = {
 
 
 class Desync(NamedTuple):
+    """Who fell out of step, and how."""
+
     #: Empty if nothing tells which side strayed.
     culprits: list[int]
     step: int

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from lightning_resilience._util.redaction import redact
 from lightning_resilience.diagnosis.collectives import Call, WaitState
+from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.diagnosis.stacks import Frame, parse_traceback, waits_for_loader
 
 # The errors that a rank gets because *another* rank is gone or late.
@@ -33,6 +34,8 @@ class Alarm(NamedTuple):
 
 @dataclass(frozen=True)
 class Error:
+    """An exception as plain data."""
+
     type: str
     message: str
     traceback: str
@@ -46,6 +49,8 @@ class Error:
 
 @dataclass(frozen=True)
 class Evidence:
+    """One rank at the alarm, in its own words or a neighbour's."""
+
     rank: int
     host: str
     condition: Condition = "responsive"
@@ -118,3 +123,28 @@ def describe_exception(exception: BaseException, *, has_peers: bool) -> tuple[Er
         restart_may_help=bool(getattr(exception, "restart_may_help", True)),
     )
     return error, frames
+
+
+class Finding(NamedTuple):
+    """The verdict that all ranks act on."""
+
+    incident: Incident
+    #: The ranks that gave their own evidence, in order. The first speaks for the job.
+    responsive: list[int]
+    #: The newest snapshot that any rank has begun, and the oldest that an unresponsive rank has left.
+    newest_snapshot: int
+    oldest_left_snapshot: int | None
+    #: The most steps that any rank has finished.
+    step: int
+    #: The fewest collectives that a rank which raised has begun. Any later one will never complete.
+    collectives: int
+    #: Whether every rank that is still in the call raised an error of its own.
+    unanimous: bool
+
+    def encode(self) -> bytes:
+        return json.dumps([self.incident.encode().decode(), *self[1:]]).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Finding":
+        incident, *rest = json.loads(data)
+        return cls(Incident.decode(incident), *rest)

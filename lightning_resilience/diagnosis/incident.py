@@ -1,18 +1,35 @@
 """The verdict on one failure, as it is printed and stored."""
 
 import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 FORMAT = 1
 
 Kind = Literal["exception", "killed", "hang", "desync", "unreachable", "preempted", "unknown"]
+#: An incident file's contents, as `on_incident` gets them.
+IncidentJson = dict[str, Any]
+
+
+class RankOverview(TypedDict):
+    """Where one rank was at the incident."""
+
+    rank: int
+    host: str
+    condition: str
+    phase: str
+    step: int
+    waits_in: str | None
+    line: str | None
 
 
 @dataclass(frozen=True)
 class Incident:
+    """Its fields are those of the file."""
+
     kind: Kind
     culprit_ranks: list[int]
     phase: str
@@ -36,9 +53,9 @@ class Incident:
     #: The sentence on what was saved.
     saved: str | None = None
     #: For a verdict from a log: the `file`, `line` and `text` that it relies on.
-    quotes: list[dict[str, Any]] = field(default_factory=list)
+    quotes: Sequence[Mapping[str, object]] = field(default_factory=list)
     #: One entry for each rank that anything is known about.
-    ranks: list[dict[str, Any]] = field(default_factory=list)
+    ranks: list[RankOverview] = field(default_factory=list)
 
     def headline(self) -> list[str]:
         return [self.summary, *(f"  {line}" for line in (self.line, *self.details, self.remedy) if line)]

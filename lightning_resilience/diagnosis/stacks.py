@@ -39,6 +39,8 @@ def mark(meaning: str) -> Callable[[F], F]:
 
 
 class Frame(NamedTuple):
+    """One line of a stack."""
+
     file: str
     line: int
     function: str

@@ -4,11 +4,12 @@ import signal
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from lightning_resilience._util.console import name_ranks
 from lightning_resilience.diagnosis.desync import Desync, find_desync
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
-from lightning_resilience.diagnosis.incident import Incident, Kind
+from lightning_resilience.diagnosis.incident import Incident, Kind, RankOverview
 from lightning_resilience.diagnosis.stacks import format_stack, users_frame
 
 # Ranks that hang together reach their deadlines a moment apart.
@@ -55,10 +56,10 @@ def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
-def overview(rank: Evidence) -> dict[str, object]:
+def overview(rank: Evidence) -> RankOverview:
     frame = users_frame(rank.frames)
     fields = ("rank", "host", "condition", "phase", "step", "waits_in")
-    return {name: getattr(rank, name) for name in fields} | {"line": frame and str(frame)}
+    return cast(RankOverview, {name: getattr(rank, name) for name in fields} | {"line": frame and str(frame)})
 
 
 def _blame(kind: Kind, culprits: Sequence[Evidence], deed: str, detail: str, now: float) -> Incident:

@@ -1,1 +1,1 @@
-"""Starting, stopping and restarting the ranks."""
+"""Starting and restarting the ranks: the agent, torchrun, Slurm."""

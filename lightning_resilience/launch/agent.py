@@ -1,6 +1,7 @@
 """torchelastic's agent, with ranks that are forked from a warm server and restarts that count progress."""
 
 import importlib
+import json
 import os
 import secrets
 import shutil
@@ -20,14 +21,15 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from lightning_resilience._util.console import say
 from lightning_resilience._util.processes import ProcessId
-from lightning_resilience.comm.control_store import polls
 from lightning_resilience.comm.node import make_scratch
 from lightning_resilience.comm.store import host_store
+from lightning_resilience.comm.waiting import polls
 from lightning_resilience.launch import fork_server, seeds
+from lightning_resilience.launch.agent_launcher import AgentLauncher
 from lightning_resilience.launch.attempt import Attempt
 from lightning_resilience.launch.fork_server import ForkServer
 from lightning_resilience.launch.handover import Job
-from lightning_resilience.launch.launcher import SAME_COMMAND, AgentLauncher
+from lightning_resilience.launch.launcher import SAME_COMMAND
 from lightning_resilience.launch.other_nodes import OtherNodes
 from lightning_resilience.launch.rank import RankSpec, run_rank
 from lightning_resilience.launch.restarts import RestartPolicy
@@ -41,9 +43,9 @@ _MONITOR_INTERVAL = 0.02
 _FOR_RANK_ZERO = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-def main(settings: dict[str, Any]) -> None:
+def main(settings: str) -> None:
     """Exits in the agent, and returns in a rank whose script has ended."""
-    job = Job(**settings)
+    job = Job(**json.loads(settings))
     for module in job.preload:
         importlib.import_module(module)
     scratch = make_scratch(secrets.token_hex(8), [ProcessId.of(os.getpid())])
@@ -67,6 +69,8 @@ def main(settings: dict[str, Any]) -> None:
 
 
 class Agent(SimpleElasticAgent):
+    """Starts, watches and restarts one node's ranks."""
+
     def __init__(self, job: Job, server: ForkServer, scratch: Path, store_port: int, address: tuple[str, int]) -> None:
         rendezvous = StaticTCPRendezvous(_LOOPBACK, store_port, 0, 1, scratch.name, timeout=60)
         spec = WorkerSpec("trainer", job.ranks, rendezvous, entrypoint=job.program, monitor_interval=_MONITOR_INTERVAL)
@@ -169,7 +173,7 @@ class Agent(SimpleElasticAgent):
         if not restart:
             say(*result.last_words(decision))
         else:
-            say(*([] if result.announced else [*result.incident.headline(), result.saved]), decision)
+            say(*result.unannounced(), decision)
         return restart
 
     def _status_without_incident(self, attempt: Attempt) -> int:

@@ -11,14 +11,14 @@ from lightning_resilience._util.console import say
 from lightning_resilience._util.processes import ProcessId
 from lightning_resilience.checkpoint.emergency import Outcome
 from lightning_resilience.comm.node import Node
-from lightning_resilience.diagnosis.evidence import Alarm, Evidence
+from lightning_resilience.comm.waiting import running_time
+from lightning_resilience.diagnosis.evidence import Alarm, Evidence, Finding
 from lightning_resilience.diagnosis.verdict import judge
-from lightning_resilience.launch.launcher import AgentLauncher
+from lightning_resilience.launch.agent_launcher import AgentLauncher
 from lightning_resilience.launch.other_nodes import NodeProxy, OtherNodes
 from lightning_resilience.launch.result import SHORT_GRACE, AttemptResult
-from lightning_resilience.recovery.handler import record
-from lightning_resilience.recovery.verdict import Finding
-from lightning_resilience.watch.stopwatch import Stopwatch, running_time
+from lightning_resilience.watch.stack_dumps import examine
+from lightning_resilience.watch.stopwatch import Stopwatch
 
 # The ranks' own watchdogs know more, so they get this long to act first.
 _HEAD_START = 1.0
@@ -109,7 +109,7 @@ class Attempt:
 
     def _examine(self, dead: list[int]) -> list[Evidence]:
         evidence = [
-            self._node.examine(rank) if self._node else Evidence(rank, socket.gethostname(), "silent")
+            examine(self._node, rank) if self._node else Evidence(rank, socket.gethostname(), "silent")
             for rank in self._processes
         ]
         return [
@@ -134,6 +134,6 @@ class Attempt:
             incident = judge(alarm, evidence, world_size=self.link.world_size, now=time.time())
             saved = outcome.describe(max(rank.step for rank in evidence))
             if folder:
-                record(folder, replace(incident, saved=saved))
+                folder.add_incident(replace(incident, saved=saved))
         say(*incident.headline(), saved)
         return AttemptResult(incident, call, str(folder.path) if folder else "", outcome.step, saved, grace=0.0)

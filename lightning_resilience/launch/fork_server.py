@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from lightning_resilience._util.processes import adopt_orphans, die_with_parent
-from lightning_resilience.comm.control_store import polls
+from lightning_resilience.comm.waiting import polls
 from lightning_resilience.launch.rank import RankSpec
 from lightning_resilience.launch.result import SHORT_GRACE
 
@@ -66,6 +66,8 @@ def split(scratch: Path) -> ForkServer | RankSpec:
 
 
 class _Server:
+    """The server's end, and the parent of the ranks."""
+
     def __init__(self, connection: Connection, scratch: Path) -> None:
         self._connection, self._scratch = connection, scratch
         self._pid = os.getpid()

@@ -10,16 +10,19 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.launch import hydra, invocation
 from lightning_resilience.sync import head_start
 
 _BOOTSTRAP = (
-    "import json, sys; job = json.loads(sys.argv[1]); sys.path[:] = job['import_path']; "
-    "from lightning_resilience.launch.agent import main; main(job)"
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1])['import_path']; "
+    "from lightning_resilience.launch.agent import main; main(sys.argv[1])"
 )
 
 
 class Job(NamedTuple):
+    """All that the agent needs to run the script."""
+
     kind: str
     program: str
     arguments: list[str]
@@ -57,13 +60,12 @@ def hand_over(
     """`exec` keeps the pid, the terminal and the environment, and frees the model and the data."""
     program = invocation.main_program()
     assert program is not None
-    arguments, directory, import_path = invocation.AT_IMPORT
     started = [found for found in gc.get_objects() if issubclass(type(found), subprocess.Popen)]
     children = [child.pid for child in started if getattr(child, "pid", None) and child.poll() is None]
     job = Job(
         *program,
-        arguments,
-        [str(entry) for entry in import_path],
+        PROCESS.arguments,
+        [str(entry) for entry in PROCESS.import_path],
         ranks,
         max_restarts,
         preload,
@@ -81,5 +83,5 @@ def hand_over(
     unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    os.chdir(hydra.launch_directory() or directory)
+    os.chdir(hydra.launch_directory() or PROCESS.directory)
     os.execv(sys.executable, [sys.executable, *flags, *unbuffered, "-c", _BOOTSTRAP, json.dumps(job._asdict())])

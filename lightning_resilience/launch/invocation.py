@@ -1,18 +1,9 @@
-"""How the user's script was started, noted when this package is imported."""
+"""How the user's script was started, and how it has ended."""
 
 import os
 import sys
-from typing import NamedTuple
 
-
-class Invocation(NamedTuple):
-    arguments: list[str]
-    directory: str
-    import_path: list[str]
-
-
-# By the time of `fit`, a script may have changed all three.
-AT_IMPORT = Invocation(sys.argv[1:], os.getcwd(), sys.path[:])
+from lightning_resilience._util.this_process import PROCESS
 
 
 def main_program() -> tuple[str, str] | None:
@@ -26,4 +17,10 @@ def main_program() -> tuple[str, str] | None:
 
 def command() -> list[str]:
     program = main_program()
-    return [program[1] if program else "interactive", *AT_IMPORT.arguments]
+    return [program[1] if program else "interactive", *PROCESS.arguments]
+
+
+def script_ended_well() -> bool | None:
+    """In an exit handler. None if Python does not tell: at the script's end, or after `sys.exit` outside our agent."""
+    final = getattr(sys, "last_value", None)
+    return None if final is None else isinstance(final, SystemExit) and not final.code

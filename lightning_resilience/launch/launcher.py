@@ -1,15 +1,11 @@
-"""Who started this rank and would restart it: our agent, torchrun, or nobody."""
+"""What a rank must know of whoever started it and would restart it."""
 
-import json
 import os
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lightning_resilience._util.console import say
-from lightning_resilience._util.files import write_whole
 from lightning_resilience._util.processes import ProcessId
 from lightning_resilience.comm.node import make_scratch
 from lightning_resilience.comm.store import StoreLink
@@ -17,6 +13,30 @@ from lightning_resilience.launch.result import AttemptResult
 from lightning_resilience.runs.run_folder import RunFolder
 
 SAME_COMMAND = "The same command resumes the run."
+
+
+class Place(NamedTuple):
+    """This process's place among the ranks."""
+
+    rank: int
+    world_size: int
+    #: Where rank 0 is to host the store. None for a strategy without process groups.
+    address: tuple[str, int] | None
+
+
+class Cluster(NamedTuple):
+    """What the Trainer knows of where it runs. Between Trainer calls, only the world size is known."""
+
+    world_size: int
+    #: Lightning's `ClusterEnvironment`.
+    environment: Any = None
+    devices: int = 1
+    nodes: int = 1
+    max_restarts: int = 0
+
+
+def main_address() -> tuple[str, int]:
+    return os.environ.get("MASTER_ADDR", "127.0.0.1"), int(os.environ.get("MASTER_PORT", 0))
 
 
 class JobStore(Protocol):
@@ -29,7 +49,7 @@ class JobStore(Protocol):
 
 
 class Launcher:
-    """The case where nothing restarts the job."""
+    """The case where nothing restarts the job. Each subclass overrides what its launcher does otherwise."""
 
     restarts = False
     #: The address of a store that outlives the attempt.
@@ -41,6 +61,21 @@ class Launcher:
     counts_interrupts = False
     #: Whether the launcher prints the job's last words, after all ranks are gone.
     speaks_last = False
+
+    @classmethod
+    def detect(cls, cluster: Cluster) -> "Launcher | None":
+        """None unless this kind has started the process."""
+        return cls()
+
+    @classmethod
+    def place(cls) -> Place | None:
+        """Between Trainer calls. None if the process is alone, or another kind has started it."""
+        env = os.environ
+        if not ("WORLD_SIZE" in env and "MASTER_PORT" in env and ("RANK" in env or "LOCAL_RANK" in env)):
+            return None
+        if "RANK" not in env and env.get("NODE_RANK", "0") != "0":
+            raise RuntimeError("Outside a Trainer call, a job on several nodes needs RANK in its environment.")
+        return Place(int(env.get("RANK") or env["LOCAL_RANK"]), int(env["WORLD_SIZE"]), main_address())
 
     @property
     def job(self) -> int:
@@ -60,16 +95,16 @@ class Launcher:
         return make_scratch(token, owners)
 
     def enter_call(self, rank: int, call: int) -> None:
-        pass
+        """Before the rendezvous of the job's Trainer call of that number."""
 
     def leave_call(self, rank: int) -> None:
-        pass
+        """However the call has ended."""
 
     def note_run_folder(self, folder: RunFolder, rank: int) -> None:
-        pass
+        """On the first rank of each host."""
 
     def note_request_to_stop(self) -> None:
-        pass
+        """A rank got SIGTERM. If that was during another incident, the verdict does not say so."""
 
     def refusal(self, store: JobStore) -> list[str] | None:
         """The last words of an earlier attempt, if another one would be pointless."""
@@ -88,131 +123,3 @@ class Launcher:
             say(*result.last_words(resumable))
         elif resumable:
             say(resumable)
-
-
-class Torchrun(Launcher):
-    def __init__(self) -> None:
-        self._parent = os.getppid()
-        used, allowed = (int(os.environ.get(f"TORCHELASTIC_{name}", 0)) for name in ("RESTART_COUNT", "MAX_RESTARTS"))
-        self.restarts = used < allowed
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            self.store_address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            self.remembers = True
-
-    @property
-    def job(self) -> int:
-        return self._parent
-
-    def is_gone(self) -> bool:
-        return os.getppid() != self._parent
-
-    def refusal(self, store: JobStore) -> list[str] | None:
-        # A worker has no way to tell torchrun not to restart it, so the remaining attempts end before they train.
-        found = store.get(["given-up"])
-        return json.loads(found[0]) if found and found[0] else None
-
-    def report(self, result: AttemptResult) -> None:
-        if result.incident.kind != "preempted":
-            self.leave_last_words(result.last_words(""))
-
-    def leave_last_words(self, lines: list[str]) -> None:
-        """torchrun has the console's last lines, and fills them from this file."""
-        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-            details = {"py_callstack": "\n".join(lines), "timestamp": str(int(time.time()) - 1)}
-            with suppress(OSError), write_whole(Path(path), durable=False) as file:
-                file.write(json.dumps({"message": {"message": lines[-1], "extraInfo": details}}).encode())
-
-    def say_last_words(self, result: AttemptResult, store: StoreLink | None) -> None:
-        if not self.restarts or result.incident.kind == "preempted":
-            return super().say_last_words(result, store)
-        if store and self.store_address:
-            earlier = store.get(["last-ending"])
-            reason = result.failure.hopeless_after(
-                AttemptResult.decode(earlier[0]).failure if earlier and earlier[0] else None
-            )
-            store.put("last-ending", result.encode())
-            if reason:
-                store.put("given-up", json.dumps(result.last_words(reason)).encode())
-            store.get(["last-ending"])  # returns once the store has taken them
-            if reason:
-                return say(*result.last_words(reason))
-        say(*([] if result.announced else [*result.incident.headline(), result.saved]), "torchrun restarts the job.")
-
-
-class AgentLauncher(Launcher):
-    """Our agent, which learns what its ranks do from the files in the attempt's scratch folder."""
-
-    restarts = remembers = True
-    counts_interrupts = True
-    speaks_last = True
-
-    def __init__(self, folder: Path, store_address: tuple[str, int], world_size: int, first_rank: int) -> None:
-        self.world_size, self.first_rank = world_size, first_rank
-        self.folder = folder
-        self._agent = os.getpid()
-        self.store_address = store_address
-
-    @property
-    def job(self) -> int:
-        return self._agent
-
-    def call_folder(self, call: int) -> Path:
-        return self.folder / f"call-{call}"
-
-    def scratch(self, token: str, call: int, owners: list[ProcessId]) -> Path:
-        self.call_folder(call).mkdir(exist_ok=True)
-        return self.call_folder(call)
-
-    def enter_call(self, rank: int, call: int) -> None:
-        self._write(f"calling.{rank}", str(call).encode())
-
-    def leave_call(self, rank: int) -> None:
-        (self.folder / f"calling.{rank}").unlink(missing_ok=True)
-
-    def call_of(self, rank: int) -> int | None:
-        """The Trainer call that the rank is in, or died in."""
-        call = self._read(f"calling.{rank}")
-        return None if call is None else int(call)
-
-    def note_run_folder(self, folder: RunFolder, rank: int) -> None:
-        self._write("run-folder", folder.encode().encode())
-
-    def note_request_to_stop(self) -> None:
-        """A rank got SIGTERM. If that was during another incident, the verdict does not say so."""
-        self._write("asked-to-stop", b"")
-
-    def was_asked_to_stop(self) -> bool:
-        return self._read("asked-to-stop") is not None
-
-    def run_folder(self) -> RunFolder | None:
-        found = self._read("run-folder")
-        return None if found is None else RunFolder.decode(found)
-
-    def report(self, result: AttemptResult) -> None:
-        self._write("ending", result.encode())
-
-    def result(self) -> AttemptResult | None:
-        data = self._read("ending")
-        return None if data is None else AttemptResult.decode(data)
-
-    def _write(self, name: str, data: bytes) -> None:
-        with write_whole(self.folder / name, durable=False) as file:
-            file.write(data)
-
-    def _read(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return (self.folder / name).read_bytes()
-        return None
-
-
-#: Set in a rank that our agent has forked. Not an environment variable, which the script's children would inherit.
-agent: AgentLauncher | None = None
-
-
-def detect(world_size: int, scheduler: Launcher | None = None) -> Launcher:
-    """A Trainer that uses only some of the job's ranks, such as a test on rank 0 after `fit`, is on its own."""
-    if agent is not None:
-        return agent if world_size == agent.world_size else Launcher()
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") == str(world_size):
-        return Torchrun()
-    return scheduler or Launcher()

@@ -1,24 +1,26 @@
 """Brings the ranks together for one Trainer call, and gives them one run folder."""
 
 import atexit
-import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+import torch.distributed as dist
 from torch.distributed import PrefixStore
 
 from lightning_resilience._compat import torch_private
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import say, trace
 from lightning_resilience._util.patches import Patches
-from lightning_resilience._util.processes import ProcessId, arm_exit_switch
-from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience._util.processes import ProcessId, arm_exit_switch, exit_now
+from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.node import Node
 from lightning_resilience.comm.rendezvous import (
     RanksMissing,
@@ -28,44 +30,49 @@ from lightning_resilience.comm.rendezvous import (
     solo_rendezvous,
 )
 from lightning_resilience.comm.store import StoreLink, connect, host_store
+from lightning_resilience.comm.waiting import polls
 from lightning_resilience.diagnosis.verdict import missing_at_startup
-from lightning_resilience.launch import launcher as launchers
-from lightning_resilience.launch.launcher import JobStore, Launcher
+from lightning_resilience.launch.agent_launcher import AgentLauncher
+from lightning_resilience.launch.invocation import script_ended_well
+from lightning_resilience.launch.launcher import Cluster, JobStore, Launcher, Place, main_address
 from lightning_resilience.launch.result import AttemptResult
-from lightning_resilience.recovery import pending_failure
-from lightning_resilience.recovery.shutdown import Shutdown, exit_now
+from lightning_resilience.launch.slurm import Slurm
+from lightning_resilience.launch.torchrun import Torchrun
 from lightning_resilience.runs.identity import Identity
-from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience.runs.run_folder import LoggerRecord, RunFolder
 from lightning_resilience.sync.meeting import gave_up
 from lightning_resilience.sync.rank_group import RankGroup
 from lightning_resilience.watch.deadlines import Deadline
 from lightning_resilience.watch.loader_workers import watch_loader_workers
 from lightning_resilience.watch.stack_dumps import Pause, enable_dumps
 
+#: The first that detects itself counts.
+LAUNCHERS: list[type[Launcher]] = [AgentLauncher, Torchrun, Slurm, Launcher]
+
 _PARENT_VARIABLE = "LIGHTNING_RESILIENCE_RANK_ZERO"
 _TIME_TO_COUNT = timedelta(seconds=3)
 _BAD_INPUT = {"OSError": OSError, "ValueError": ValueError}
 
-# What lasts from one Trainer call of this process to the next.
-_job_calls = itertools.count()
-_hosted_store: Any = None
-_open_store: Callable[[], Any] | None = None
-_peers: dict[int, ProcessId] = {}
-_group_outside_calls: RankGroup | None = None
 
+class Notice(NamedTuple):
+    """What rank 0 has found out about the run, and tells the others."""
 
-class Place(NamedTuple):
-    """This process's place in the call."""
-
-    rank: int
-    world_size: int
-    #: Where rank 0 is to host the store. None for a strategy without process groups.
-    address: tuple[str, int] | None
-    #: If Lightning takes its ranks from Slurm.
-    scheduler: Launcher | None = None
+    folder: str = ""
+    #: How often each default deadline has fired in this run.
+    fired: Mapping[str, int] = {}
+    loggers: Sequence[LoggerRecord] = ()
+    is_finished: bool = False
+    is_new: bool = False
+    #: Whether an earlier attempt of this job has made this call.
+    restarted: bool = False
+    #: In place of all that: the type and the text of an error, or an earlier attempt's last words.
+    error: Sequence[str] = ()
+    refusal: Sequence[str] = ()
 
 
 class RunChoice(NamedTuple):
+    """Which run a call belongs to."""
+
     #: None for a call that has no run of its own.
     identity: Identity | None
     #: Takes the process that lasts as long as the job.
@@ -81,36 +88,31 @@ def introduce_rank_zero() -> None:
 
 @dataclass(frozen=True)
 class Membership:
+    """What a rank has once it has joined a call."""
+
     control: ControlStore
     store: StoreLink | None
     launcher: Launcher
     folder: RunFolder
     #: Which of the job's Trainer calls this is.
     call: int
-    #: How often each default deadline has fired in this run.
-    fired: dict[str, int]
-    #: What the run's record says of its loggers.
-    loggers: list[Any]
-    #: Whether an earlier attempt of this job has made this call.
-    restarted: bool
+    notice: Notice
     pause: Pause
 
     def retire_folder(self, *, fitting: bool) -> None:
         """On each rank after a healthy call: the same command is to start anew, and the checkpoints can go."""
         address, control, remembers = self.launcher.store_address, self.control, self.launcher.remembers
         self.launcher.finish_call(control.rank)
-        if (
-            fitting and remembers
-        ):  # not a method: a sweep's thousand handlers must not each keep a control store's files open
+        if fitting and remembers:  # not a method: a sweep's thousand handlers must not each keep files open
             atexit.register(
                 _remove_once_all_end_well, self.folder, address, control.store_key("ended-well"), control.world_size
             )
         try:
             if control.rank == 0 and (fitting or not self.folder.checkpoints.newest()):
                 self.folder.mark_finished()
-            elif fitting and control.rank == min(control.node.processes):
+            elif fitting and control.rank == control.leader:
                 self.folder.mark_remnant_finished()
-            if fitting and not remembers and control.rank == min(control.node.processes):
+            if fitting and not remembers and control.rank == control.leader:
                 self.folder.checkpoints.remove_local()
         except OSError as error:
             say(f"the run could not be marked as finished, so the same command may resume it: {error}")
@@ -118,7 +120,7 @@ class Membership:
 
 def _remove_once_all_end_well(folder: RunFolder, address: tuple[str, int] | None, key: str, world_size: int) -> None:
     """Until then, a restart must be able to skip the training that is finished."""
-    if pending_failure.script_ended_well() is False or Shutdown.declared_here:
+    if script_ended_well() is False or PROCESS.attempt_is_over:
         return
     with suppress(OSError, RuntimeError):  # the store has gone with a rank that did not end well
         # Not through a `StoreLink`, since early Python 3.12 starts no thread in an exit handler.
@@ -126,68 +128,77 @@ def _remove_once_all_end_well(folder: RunFolder, address: tuple[str, int] | None
             folder.checkpoints.remove_local()
 
 
+def detect_launcher(cluster: Cluster) -> Launcher:
+    return next(found for kind in LAUNCHERS if (found := kind.detect(cluster)))
+
+
+def is_whole_job(world_size: int, launcher: Launcher) -> bool:
+    """Whether any other process cares how this call ends."""
+    return world_size > 1 or type(launcher) is not Launcher
+
+
 def join(
-    place: Place, choose_run: Callable[[], RunChoice], startup: Deadline, patches: Patches, lasting: Patches
+    place: Place,
+    launcher: Launcher,
+    choose_run: Callable[[], RunChoice],
+    startup: Deadline,
+    patches: Patches,
+    lasting: Patches,
 ) -> Membership:
     """Return once all ranks are here. `patches` end with the call; `lasting` when the job can't fail of it any more."""
-    rank, world_size, address, scheduler = place
-    launcher = launchers.detect(world_size, scheduler)
-    whole_job = world_size > 1 or type(launcher) is not Launcher
-    call = next(_job_calls) if whole_job else 0
+    rank, world_size, address = place
+    call = PROCESS.job_calls if (whole_job := is_whole_job(world_size, launcher)) else 0
+    PROCESS.job_calls += whole_job
+    trace("rank %d of %d joins call %d under %s", rank, world_size, call, type(launcher).__name__)
     launcher.enter_call(rank, call)
     patches.on_undo(partial(launcher.leave_call, rank))
     open_store = _find_store(place, launcher)
     store = StoreLink(open_store) if open_store else None
     if store:
         lasting.on_undo(store.close)
-
-    folder, known = None, _known_peers(launcher)
+    folder, notice = _decide(store, launcher, choose_run, startup.limit) if rank == 0 else (None, None)
+    if folder:
+        patches.on_undo(folder.close)
     try:
-        if rank == 0:
-            folder, notice = _decide(store, launcher, choose_run, startup.limit)
-            if folder:
-                patches.on_undo(folder.close)
-            rendezvous = (
-                host_rendezvous(store, world_size, notice, startup.limit, known, "start-up")
-                if store
-                else solo_rendezvous(notice)
-            )
-        else:
-            assert store is not None
-            rendezvous = join_rendezvous(store, rank, startup.limit, known, "start-up")
+        met = _meet(place, launcher, store, notice, startup.limit, "start-up")
     except RanksMissing as missing:
         _fail_startup(missing, startup, launcher, call, lambda: folder or choose_run().open_folder(launcher.job))
-    _obey(rendezvous, rank, launcher)
-    if world_size > 1:
-        _peers.update(rendezvous.processes)
-    if whole_job or not _peers:
-        pending_failure.every_rank_went_on()
+    _obey(notice := Notice(*met.notice), rank, launcher)
+    if whole_job or not PROCESS.peers:
+        for failure in PROCESS.pending_failures[:]:
+            failure.every_rank_went_on()
 
-    node = Node(launcher.scratch(rendezvous.token, call, list(rendezvous.processes.values())), rendezvous.processes)
+    node = Node(launcher.scratch(met.token, call, list(met.processes.values())), met.processes)
     lasting.on_undo(partial(node.release, rank))
     lasting.on_undo(partial(os.close, arm_exit_switch(node.file("exit-switch", rank))))
     pause = enable_dumps(node.file("stack", rank), partial(node.was_examined, rank), patches)
     watch_loader_workers(node.file("stack", rank), patches)
     if open_store and address:
-        torch_private.provide_store(partial(_store_for_groups, open_store, rendezvous.token), rank, world_size, patches)
-    notice = rendezvous.notice
-    folder = folder or RunFolder.decode(notice["folder"])
-    if rank == min(rendezvous.processes):
-        node.write("token", rendezvous.token.encode())
+        torch_private.provide_store(partial(_store_for_groups, open_store, met.token), rank, world_size, patches)
+    folder = folder or RunFolder.decode(notice.folder)
+    if rank == min(met.processes):
+        node.write("token", met.token.encode())
         launcher.note_run_folder(folder, rank)
-        if rank and not notice["finished"]:
-            folder.adopt_remnant(is_new=notice["new"])
-    return Membership(
-        ControlStore(rank, world_size, node, rendezvous.token, store, notice.get("leaders", [0])),
-        store,
-        launcher,
-        folder,
-        call,
-        notice["fired"],
-        notice["loggers"],
-        notice["restarted"],
-        pause,
-    )
+        if rank and not notice.is_finished:
+            folder.adopt_remnant(is_new=notice.is_new)
+    control = ControlStore(rank, world_size, node, met.token, store, met.leaders)
+    return Membership(control, store, launcher, folder, call, notice, pause)
+
+
+def _meet(
+    place: Place, launcher: Launcher, store: StoreLink | None, notice: object, seconds: float, name: str
+) -> Rendezvous:
+    known, parent = PROCESS.peers, os.environ.pop(_PARENT_VARIABLE, "").split()  # the ranks are launched by now
+    if store is None:
+        return solo_rendezvous(notice)
+    if parent and not known and type(launcher) is Launcher:
+        known = {0: ProcessId(int(parent[0]), float(parent[1]))}
+    if place.rank == 0:
+        met = host_rendezvous(store, place.world_size, notice, seconds, known, name)
+    else:
+        met = join_rendezvous(store, place.rank, seconds, known, name)
+    PROCESS.peers.update(met.processes if place.world_size > 1 else {})
+    return met
 
 
 def _store_for_groups(open_store: Callable[[], Any], token: str) -> PrefixStore:
@@ -196,77 +207,68 @@ def _store_for_groups(open_store: Callable[[], Any], token: str) -> PrefixStore:
     return PrefixStore(token, store)
 
 
-def assemble_group(place: Place, name: str, seconds: float) -> RankGroup:
-    """The ranks as they are between Trainer calls. The first time, this waits for all of them."""
-    global _group_outside_calls
-    if _group_outside_calls is None:
-        rank, world_size, *_ = place
-        launcher = launchers.detect(world_size)
-        open_store, known = _find_store(place, launcher), _known_peers(launcher)
+def group_between_calls(name: str, seconds: float) -> RankGroup | None:
+    """The first time, this waits for all ranks. None for a process that is alone."""
+    if torch.utils.data.get_worker_info():
+        return None
+    if torch_private.is_distributed():
+        place: Place | None = Place(dist.get_rank(), dist.get_world_size(), main_address())
+    else:
+        place = next(filter(None, (kind.place() for kind in LAUNCHERS)), None)
+    if place is None or place.world_size == 1:
+        return None
+    if PROCESS.group_between_calls is None:
+        launcher = detect_launcher(Cluster(place.world_size))
+        open_store = _find_store(place, launcher)
         assert open_store is not None
         store = StoreLink(open_store, "between-calls")
         try:
-            if rank == 0:
-                rendezvous = host_rendezvous(store, world_size, {}, seconds, known, name)
-            else:
-                rendezvous = join_rendezvous(store, rank, seconds, known, name)
+            met = _meet(place, launcher, store, None, seconds, name)
         except RanksMissing as missing:
             store.close()
             raise gave_up(name, missing.ranks, f"did not arrive within {seconds:g} s") from None
-        _peers.update(rendezvous.processes)
-        node = Node(launcher.scratch(rendezvous.token, -1, list(rendezvous.processes.values())), rendezvous.processes)
-        _group_outside_calls = RankGroup(ControlStore(rank, world_size, node, rendezvous.token, store), watched=False)
-        for last_step in (partial(node.release, rank), store.close, _group_outside_calls.linger):
+        node = Node(launcher.scratch(met.token, -1, list(met.processes.values())), met.processes)
+        group = PROCESS.group_between_calls = RankGroup(ControlStore(*place[:2], node, met.token, store), watched=False)
+        for last_step in (partial(node.release, place.rank), store.close, group.linger):
             atexit.register(last_step)
-    return _group_outside_calls
+    return PROCESS.group_between_calls
 
 
 def _find_store(place: Place, launcher: Launcher) -> Callable[[], Any] | None:
-    global _hosted_store, _open_store
     if launcher.store_address:
         return partial(connect, *launcher.store_address)
     if place.world_size == 1 or place.address is None:
         return None
-    if _open_store is None:
+    if PROCESS.open_store is None:
         if torch_private.is_distributed():  # the user, or a Trainer without us, has made the process group
-            _open_store = torch_private.default_store().clone
+            PROCESS.open_store = torch_private.default_store().clone
         else:
-            _hosted_store = host_store(*place.address) if place.rank == 0 else None
-            _open_store = partial(connect, *place.address)
-    return _open_store
-
-
-def _known_peers(launcher: Launcher) -> dict[int, ProcessId]:
-    if not _peers and (parent := os.environ.get(_PARENT_VARIABLE)) and type(launcher) is Launcher:
-        pid, started = parent.split()
-        return {0: ProcessId(int(pid), float(started))}
-    return _peers
+            PROCESS.hosted_store = host_store(*place.address) if place.rank == 0 else None
+            PROCESS.open_store = partial(connect, *place.address)
+    return PROCESS.open_store
 
 
 def _decide(
     store: StoreLink | None, launcher: Launcher, choose_run: Callable[[], RunChoice], seconds: float
-) -> tuple[RunFolder | None, dict[str, Any]]:
-    """Rank 0 picks the run's folder and its checkpoint. Bad input goes into the notice, so that all ranks raise."""
+) -> tuple[RunFolder | None, Notice]:
+    """Rank 0 picks the run's folder. Bad input goes into the notice, so that all ranks raise."""
     job_store = launcher.job_store(store)
     try:
         identity, open_folder = choose_run()
         pinned = _pinned_folder(job_store, identity, launcher.job, seconds) if job_store and identity else None
         if job_store and (last_words := launcher.refusal(job_store)):
-            return None, {"refusal": last_words}
+            return None, Notice(refusal=last_words)
         folder = pinned or open_folder(launcher.job)
-        notice = {
-            "folder": folder.encode(),
-            "fired": Counter(filter(None, (incident.default_timeout for incident in folder.incidents()))),
-            "loggers": (record := folder.record())["loggers"],
-            "finished": record["finished"],
-            "new": not record["attempts"],
-        }
+        fired, record = Counter(filter(None, (found.default_timeout for found in folder.incidents()))), folder.record()
     except (OSError, ValueError) as error:
-        return None, {"error": ["OSError" if isinstance(error, OSError) else "ValueError", str(error)]}
+        return None, Notice(error=["OSError" if isinstance(error, OSError) else "ValueError", str(error)])
+    trace("the run's folder is %s; restarted: %s; earlier attempts: %s", folder.path, bool(pinned), record["attempts"])
     if job_store and identity:
         job_store.put(f"run-folder/{identity.pin}", folder.encode().encode())
         job_store.put(f"call-site/{identity.site}", str(os.getpid()).encode())
-    return folder, notice | {"restarted": pinned is not None}
+    return folder, Notice(
+        folder.encode(), fired, record["loggers"], record["finished"], not record["attempts"], bool(pinned)
+    )
 
 
 def _pinned_folder(job_store: JobStore, identity: Identity, job: int, seconds: float) -> RunFolder | None:
@@ -289,13 +291,13 @@ def _pinned_folder(job_store: JobStore, identity: Identity, job: int, seconds: f
     return None
 
 
-def _obey(rendezvous: Rendezvous, rank: int, launcher: Launcher) -> None:
-    if error := rendezvous.notice.get("error"):
-        raise _BAD_INPUT[error[0]](error[1])
-    if last_words := rendezvous.notice.get("refusal"):
+def _obey(notice: Notice, rank: int, launcher: Launcher) -> None:
+    if notice.error:
+        raise _BAD_INPUT[notice.error[0]](notice.error[1])
+    if notice.refusal:
         if rank == 0:
-            say(*last_words)
-        launcher.leave_last_words(last_words)
+            say(*notice.refusal)
+        launcher.leave_last_words(list(notice.refusal))
         exit_now(1)
 
 

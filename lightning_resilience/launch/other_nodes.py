@@ -8,10 +8,11 @@ from contextlib import suppress
 from functools import partial
 
 from lightning_resilience.checkpoint.rank_states import RankStates
-from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.node import Node
 from lightning_resilience.comm.stalls import polls_while_moving
 from lightning_resilience.comm.store import StoreLink, connect
+from lightning_resilience.comm.waiting import polls
 from lightning_resilience.diagnosis.evidence import Alarm, Evidence
 from lightning_resilience.launch.result import AttemptResult
 from lightning_resilience.state.slots import Slots

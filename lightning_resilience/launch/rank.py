@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_resilience.launch import invocation, launcher
+from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.launch.agent_launcher import AgentLauncher
 from lightning_resilience.launch.handover import Job
 from lightning_resilience.launch.signals import interrupt_once
 
@@ -21,13 +22,15 @@ _RANK_ZERO_MODULES = ("lightning_utilities.core.rank_zero", "torchmetrics.utilit
 
 
 class RankSpec(NamedTuple):
+    """What one forked rank is to be."""
+
     job: Job
     #: On this node.
     rank: int
     #: The same in every attempt, so that an unseeded `random_split` or initialisation comes out the same.
     seed: int
     main_port: int
-    agent: launcher.AgentLauncher
+    agent: AgentLauncher
     signal_mask: set[int] | None = None
 
 
@@ -47,8 +50,8 @@ def run_rank(spec: RankSpec) -> None:
     random.seed(spec.seed)
     np.random.seed(spec.seed)
     torch.manual_seed(spec.seed)
-    launcher.agent = spec.agent
-    invocation.AT_IMPORT = invocation.Invocation(job.arguments, os.getcwd(), job.import_path)
+    PROCESS.agent, PROCESS.arguments = spec.agent, job.arguments
+    PROCESS.directory, PROCESS.import_path = os.getcwd(), job.import_path
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt_once)
     signal.pthread_sigmask(signal.SIG_SETMASK, spec.signal_mask or set())

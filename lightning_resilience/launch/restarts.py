@@ -7,6 +7,8 @@ from lightning_resilience.diagnosis.incident import Incident
 
 
 class Failure(NamedTuple):
+    """How an attempt ended, and how far it had got."""
+
     incident: Incident
     #: How many Trainer calls the attempt had made before this one.
     call: int
@@ -26,6 +28,8 @@ class Failure(NamedTuple):
 
 
 class RestartPolicy:
+    """Counts only the restarts that make no progress."""
+
     def __init__(self, max_restarts: int, is_finished: Callable[[str], bool]) -> None:
         self._max_restarts, self._is_finished = max_restarts, is_finished
         self._restarts = 0

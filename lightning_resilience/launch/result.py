@@ -11,6 +11,8 @@ SHORT_GRACE, LONG_GRACE = 5.0, 30.0
 
 
 class AttemptResult(NamedTuple):
+    """The incident, and what was saved."""
+
     incident: Incident
     call: int
     run_folder: str
@@ -27,6 +29,10 @@ class AttemptResult(NamedTuple):
 
     def last_words(self, decision: str) -> list[str]:
         return self.incident.last_words(f"{self.saved} {decision}".strip())
+
+    def unannounced(self) -> list[str]:
+        """What the console lacks before a restart."""
+        return [] if self.announced else [*self.incident.headline(), self.saved]
 
     def encode(self) -> bytes:
         return json.dumps([self.incident.encode().decode(), *self[1:]]).encode()

@@ -9,24 +9,23 @@ from typing import Any
 
 from lightning_resilience._util.patches import Patches
 from lightning_resilience._util.processes import die_with_parent
+from lightning_resilience._util.this_process import PROCESS
 
 #: The terminal and a launcher that forwards the signal can both deliver one Ctrl-C.
 ECHO_SECONDS = 0.3
 INTERRUPTED_TWICE = 128 + signal.SIGINT
 
-_active: "StopSignals | None" = None
-_last_interrupt = -ECHO_SECONDS
-
 
 def interrupt_once(number: int, frame: FrameType | None) -> None:
     """Python's own SIGINT handler, but deaf to an echo."""
-    global _last_interrupt
-    last, _last_interrupt = _last_interrupt, time.monotonic()
-    if _last_interrupt - last > ECHO_SECONDS:
+    last, PROCESS.last_interrupt = PROCESS.last_interrupt, time.monotonic()
+    if PROCESS.last_interrupt - last > ECHO_SECONDS:
         raise KeyboardInterrupt
 
 
 class StopSignals:
+    """Our signal handlers during one Trainer call."""
+
     def __init__(self, *, count_interrupts: bool, extra: int | None) -> None:
         self._extra = extra
         self.received: int | None = None
@@ -38,10 +37,9 @@ class StopSignals:
         self._in_users_handler = False
 
     def install(self, wakeup_descriptor: int, patches: Patches) -> None:
-        global _active
         if threading.current_thread() is not threading.main_thread():
             return
-        _active = self
+        PROCESS.signals = self
         self._previous[signal.SIGTERM] = signal.getsignal(signal.SIGTERM)
         if (handler := signal.getsignal(signal.SIGINT)) in (signal.default_int_handler, interrupt_once):
             self._previous[signal.SIGINT] = handler  # otherwise the user has taken Ctrl-C over
@@ -77,7 +75,7 @@ class StopSignals:
 
     def raise_in_training_thread(self, exception: BaseException) -> None:
         main = threading.main_thread().ident
-        if _active is self and main is not None:
+        if PROCESS.signals is self and main is not None:
             self._to_raise = exception
             signal.pthread_kill(main, signal.SIGTERM)
 
@@ -97,27 +95,22 @@ class StopSignals:
                 self._in_users_handler = False
 
     def _uninstall(self) -> None:
-        global _active
-        _active = None
+        PROCESS.signals = None
         signal.set_wakeup_fd(self._previous_wakeup)
         for number, handler in self._previous.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-_forked_by_main_thread = False
-
-
 def _before_fork() -> None:
-    global _forked_by_main_thread
-    _forked_by_main_thread = threading.current_thread() is threading.main_thread()
+    PROCESS.forked_by_main_thread = threading.current_thread() is threading.main_thread()
 
 
 def _in_forked_child() -> None:
     """A DataLoader worker must not speak for its rank, nor keep the rank's sockets open after its death."""
-    if (signals := _active) is not None:
+    if (signals := PROCESS.signals) is not None:
         signals._uninstall()
-        if _forked_by_main_thread:  # the kernel ties the child to the thread that forked it
+        if PROCESS.forked_by_main_thread:  # the kernel ties the child to the thread that forked it
             die_with_parent(signals._process)
 
 

@@ -8,13 +8,12 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from lightning_resilience._util.console import say
 from lightning_resilience._util.files import write_whole
 from lightning_resilience.comm.store import StoreLink
 from lightning_resilience.diagnosis.incident import Incident
-from lightning_resilience.launch.launcher import SAME_COMMAND, JobStore, Launcher
+from lightning_resilience.launch.launcher import SAME_COMMAND, Cluster, JobStore, Launcher, Place
 from lightning_resilience.launch.restarts import RestartPolicy
 from lightning_resilience.launch.result import AttemptResult
 from lightning_resilience.runs.run_folder import RunFolder
@@ -24,12 +23,6 @@ LOOP_VARIABLE = "LIGHTNING_RESILIENCE_LOOP"
 _TIME_FOR_SCONTROL = 20
 # `--signal=TERM@N` comes while the job still runs. Only this near its end is a SIGTERM taken for that.
 _NEAR_THE_END = 15 * 60
-
-
-class SlurmSettings(NamedTuple):
-    #: None with `auto_requeue=False`.
-    requeue_signal: int | None
-    max_restarts: int
 
 
 def check_tasks(devices: int, nodes: int, environment: Mapping[str, str]) -> None:
@@ -66,6 +59,8 @@ def _scontrol(*arguments: str) -> str:
 
 
 class _JobFiles:
+    """A `JobStore` in a shared folder."""
+
     lost = False
 
     def __init__(self, folder: Path) -> None:
@@ -84,13 +79,36 @@ class _JobFiles:
 
 
 class Slurm(Launcher):
-    def __init__(self, settings: SlurmSettings) -> None:
-        self._settings = settings
-        self.stop_signal = settings.requeue_signal
+    """It restarts only within the batch script's loop."""
+
+    def __init__(self, requeue_signal: int | None, max_restarts: int) -> None:
+        """`requeue_signal` is None with `auto_requeue=False`."""
+        self.stop_signal, self._max_restarts = requeue_signal, max_restarts
         loop = os.environ.get(LOOP_VARIABLE)
         self._loop = Path(loop).absolute() if loop else None
         self.restarts = self.remembers = self._loop is not None
         self._call = 0
+
+    @classmethod
+    def detect(cls, cluster: Cluster) -> Launcher | None:
+        slurm = cluster.environment
+        if not hasattr(slurm, "requeue_signal") or "SLURM_NTASKS" not in os.environ:
+            return None
+        check_tasks(cluster.devices, cluster.nodes, os.environ)
+        if cluster.world_size != int(os.environ["SLURM_NTASKS"]):  # each task has a Trainer of its own
+            return None
+        return cls(slurm.requeue_signal if slurm.auto_requeue else None, cluster.max_restarts)
+
+    @classmethod
+    def place(cls) -> Place | None:
+        if "RANK" in os.environ or "SLURM_STEP_ID" not in os.environ:  # the batch script itself is one process
+            return None
+        from lightning.fabric.plugins.environments import SLURMEnvironment  # importing Lightning takes seconds
+
+        if not SLURMEnvironment.detect():
+            return None
+        slurm = SLURMEnvironment()
+        return Place(slurm.global_rank(), slurm.world_size(), (slurm.main_address, slurm.main_port))
 
     def job_store(self, store: StoreLink | None) -> JobStore | None:
         return _JobFiles(self._loop) if self._loop else None
@@ -117,7 +135,7 @@ class Slurm(Launcher):
         elif (decision := self._decide(result)) is None:
             super().say_last_words(result, store)
         elif decision[0]:
-            say(*([] if result.announced else [*result.incident.headline(), result.saved]), decision[1])
+            say(*result.unannounced(), decision[1])
         else:
             say(*result.last_words(decision[1]))
 
@@ -132,7 +150,7 @@ class Slurm(Launcher):
             return None
         files = _JobFiles(self._loop)
         files.put(self._own_result, result.encode())
-        policy = RestartPolicy(self._settings.max_restarts, lambda run: RunFolder(Path(run)).is_finished_here())
+        policy = RestartPolicy(self._max_restarts, lambda run: RunFolder(Path(run)).is_finished_here())
         decisions = [
             policy.decide(AttemptResult.decode(p.read_bytes()).failure) for p in sorted(self._loop.glob("ending-*"))
         ]
@@ -143,8 +161,8 @@ class Slurm(Launcher):
         return decisions[-1]
 
     def _requeue(self, received: int) -> bool:
-        job, asked = os.environ["SLURM_JOB_ID"], received == self._settings.requeue_signal
-        if self._settings.requeue_signal is None or not (asked or received == signal.SIGTERM):
+        job, asked = os.environ["SLURM_JOB_ID"], received == self.stop_signal
+        if self.stop_signal is None or not (asked or received == signal.SIGTERM):
             return False
         try:
             fields = dict(re.findall(r"(?:^| )(\w+)=(\S*)", _scontrol("show", "job", "--oneliner", job))[::-1])

@@ -1,1 +1,1 @@
-"""The strategy and the callback. Only this folder knows Lightning."""
+"""The public classes: mixins, and a leaf on each of `lightning.pytorch`'s bases."""

@@ -2,25 +2,24 @@
 
 import sys
 
-from lightning.pytorch import Trainer
-
-_IMPORTS = {"lightning.pytorch": "lightning_resilience", "pytorch_lightning": "lightning_resilience.pytorch_lightning"}
-_OWN = Trainer.__module__.partition(".trainer")[0]
-(_OTHER,) = _IMPORTS.keys() - {_OWN}
+from lightning_resilience.trainer.namespace import PACKAGES, namespace_of
 
 
 class OfOneNamespace:
+    """A base of every class that a Trainer takes."""
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """A failing `isinstance` reads this, and is all that a Trainer does with us before it raises."""
-        if _OTHER in sys.modules and (caller := sys._getframe().f_back):
-            if caller.f_globals.get("__name__") == "abc":
-                caller = caller.f_back or caller
-            if caller.f_globals.get("__name__", "").startswith(f"{_OTHER}.trainer."):
-                ours = next(found for found in type(self).__mro__ if found.__module__.startswith(_IMPORTS[_OWN] + "."))
-                module = _IMPORTS[_OTHER] + ".testing" * ours.__module__.endswith(".testing")
-                raise TypeError(
-                    f"This {ours.__name__} is made for {_OWN}, but the Trainer is from {_OTHER}. "
-                    f"Use `from {module} import {ours.__name__}`."
-                )
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__") == "abc":
+            caller = caller.f_back or caller
+        theirs, is_trainers, _ = caller.f_globals.get("__name__", "").partition(".trainer.")
+        if is_trainers and theirs in PACKAGES and theirs != (own := namespace_of(self).__name__):
+            ours = next(found for found in type(self).__mro__ if found.__module__.startswith(f"{PACKAGES[own]}."))
+            module = PACKAGES[theirs] + ".testing" * ours.__module__.endswith(".testing")
+            raise TypeError(
+                f"This {ours.__name__} is made for {own}, but the Trainer is from {theirs}. "
+                f"Use `from {module} import {ours.__name__}`."
+            )
         return type(self)

@@ -1,10 +1,11 @@
 """Puts the strategies into Lightning's registry, for `Trainer(strategy="resilient_ddp")`."""
 
 import importlib
+import sys
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.strategies import StrategyRegistry
+from lightning_resilience.trainer.namespace import PACKAGES
 
 _DDP = "strategy", "ResilientDDP"
 _ENTRIES: dict[str, tuple[tuple[str, str], dict[str, Any]]] = {
@@ -20,8 +21,11 @@ _ENTRIES: dict[str, tuple[tuple[str, str], dict[str, Any]]] = {
 
 def _make(module: str, name: str, /, **arguments: Any) -> Any:
     """Imported only now, so that a script that names no strategy pays nothing."""
-    return getattr(importlib.import_module(f"{__package__}.{module}"), name)(**arguments)
+    return getattr(importlib.import_module(module), name)(**arguments)
 
 
-for _name, (_home, _arguments) in _ENTRIES.items():
-    StrategyRegistry.register(_name, partial(_make, *_home), _home[1], override=True, **_arguments)
+def register(namespace: str) -> None:
+    registry = sys.modules[f"{namespace}.strategies"].StrategyRegistry
+    for key, ((module, name), arguments) in _ENTRIES.items():
+        make = partial(_make, f"{PACKAGES[namespace]}.plugins.{module}", name)
+        registry.register(key, make, name, override=True, **arguments)

@@ -2,23 +2,51 @@
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning_resilience
-from lightning_resilience.pytorch_lightning.twins import TwinFinder, twin_of
+from lightning_resilience.plugins.registry import register
 
-__all__ = lightning_resilience.__all__
+if TYPE_CHECKING:
+    from lightning_resilience.artifacts.artifact import Artifact
+    from lightning_resilience.artifacts.errors import FetchError
+    from lightning_resilience.artifacts.fetch import fetch
+    from lightning_resilience.pytorch_lightning.plugins.callback import ResilienceCallback
+    from lightning_resilience.pytorch_lightning.plugins.sharded_strategies import ResilientFSDP, ResilientModelParallel
+    from lightning_resilience.pytorch_lightning.plugins.strategy import ResilientDDP
+    from lightning_resilience.sync.buffer_policy import BufferSync
+    from lightning_resilience.sync.meeting import BarrierError
+    from lightning_resilience.sync.rank_zero import barrier, rank_zero_first, run_on_rank_zero
+    from lightning_resilience.watch.phases import phase
+    from lightning_resilience.watch.timeouts import Timeouts
+
+__all__ = [
+    "Artifact",
+    "BarrierError",
+    "BufferSync",
+    "FetchError",
+    "ResilienceCallback",
+    "ResilientDDP",
+    "ResilientFSDP",
+    "ResilientModelParallel",
+    "Timeouts",
+    "barrier",
+    "fetch",
+    "phase",
+    "rank_zero_first",
+    "run_on_rank_zero",
+]
 __version__ = lightning_resilience.__version__
 
-sys.meta_path.insert(0, TwinFinder())
 if "pytorch_lightning.strategies" in sys.modules:
-    importlib.import_module(f"{__name__}.plugins.registry")
+    register("pytorch_lightning")
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(twin_of(f"lightning_resilience.{lightning_resilience._HOMES[name]}")), name)
+    package = __name__ if name.startswith("Resilien") else lightning_resilience.__name__
+    return getattr(importlib.import_module(f"{package}.{lightning_resilience._HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

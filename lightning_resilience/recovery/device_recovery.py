@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from lightning_resilience._compat.torch_private import collectives_started
-from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.waiting import polls
+from lightning_resilience.diagnosis.evidence import Finding
 from lightning_resilience.launch.result import SHORT_GRACE
-from lightning_resilience.recovery.verdict import Finding
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.watch import nccl
 from lightning_resilience.watch.device_queue import DeviceQueue

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lightning_resilience._util.console import say
+from lightning_resilience._util.processes import exit_now
 from lightning_resilience._util.progress import reporting_progress
 from lightning_resilience.comm import stalls
 from lightning_resilience.comm.control_store import ControlStore
-from lightning_resilience.recovery.shutdown import exit_now
+from lightning_resilience.comm.waiting import running_time
 from lightning_resilience.watch.stack_dumps import stack_of_thread
-from lightning_resilience.watch.stopwatch import running_time
 
 # In multiples of the time after which a save is given up. A rank whose GIL is held is gone by then, so that another
 # speaks for the job. One that merely waits for such a save is not.

@@ -12,17 +12,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lightning_resilience._compat.torch_private import collectives_started, silence_native_log
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import say, trace
 from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.processes import exit_now
 from lightning_resilience.checkpoint.emergency import EmergencyCheckpointer, Outcome
 from lightning_resilience.comm import stalls
-from lightning_resilience.comm.control_store import polls
-from lightning_resilience.comm.waiting import wait_for_other_ranks
-from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, describe_exception
-from lightning_resilience.diagnosis.incident import Incident
+from lightning_resilience.comm.waiting import polls, wait_for_other_ranks
+from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, Finding, describe_exception
+from lightning_resilience.diagnosis.incident import Incident, IncidentJson
 from lightning_resilience.diagnosis.stacks import DEVICE_QUEUE, Frame, collective_in, mark
 from lightning_resilience.launch.membership import Membership
 from lightning_resilience.launch.result import LONG_GRACE, SHORT_GRACE, AttemptResult
@@ -30,9 +29,9 @@ from lightning_resilience.launch.signals import StopSignals
 from lightning_resilience.recovery.device_recovery import DeviceRecovery
 from lightning_resilience.recovery.guard import RecoveryGuard
 from lightning_resilience.recovery.pending_failure import PendingFailure
-from lightning_resilience.recovery.shutdown import Shutdown, exit_now
-from lightning_resilience.recovery.verdict import TIME_TO_RAISE, Finding, agree_on_verdict, with_overview
-from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience.recovery.shutdown import Shutdown
+from lightning_resilience.recovery.verdict import TIME_TO_RAISE, agree_on_verdict, with_overview
+from lightning_resilience.runs.status import StatusReporter
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.watch import nccl
 from lightning_resilience.watch.collective_hooks import read_wait_state
@@ -54,21 +53,16 @@ _DELIBERATE = ("SystemExit", "KeyboardInterrupt")
 
 @dataclass(frozen=True)
 class _Raised:
-    exception: BaseException
+    """The training thread's exception."""
+
     error: Error
     frames: tuple[Frame, ...]
     phase: str
 
 
-def record(folder: RunFolder, incident: Incident, in_place_of: Path | None = None) -> Path | None:
-    try:
-        return folder.add_incident(incident, in_place_of)
-    except (OSError, ValueError) as error:
-        say(f"the incident file could not be written: {error}")
-        return None
-
-
 class FailureHandler:
+    """Owns the watchdog, and answers each alarm on a thread of its own."""
+
     def __init__(
         self,
         membership: Membership,
@@ -78,6 +72,7 @@ class FailureHandler:
         collective_log: CollectiveLog,
         queue: DeviceQueue,
         lasting: Patches,
+        on_incident: Callable[[IncidentJson], None],
     ) -> None:
         """`lasting` stay for as long as the job may still end."""
         launcher = membership.launcher
@@ -90,14 +85,11 @@ class FailureHandler:
             on_alarm=lambda alarm: self._in_background(self._respond, alarm),
             on_soft_timeout=lambda soft_timeout: self._in_background(self._warn, soft_timeout),
         )
-        #: Whether this call has state worth saving.
-        self.saves = False
-        self.on_incident: Callable[[dict[str, Any]], None] = lambda _: None
-        self.report_status: Callable[[], None] = lambda: None
         self._membership, self._control = membership, membership.control
         self._phases, self._gate, self._emergency = phases, gate, emergency
         self._collective_log, self._queue, self._lasting = collective_log, queue, lasting
         self._device = DeviceRecovery(self._control, gate, queue, membership.pause)
+        self._on_incident, self._status = on_incident, StatusReporter(self._control, phases, membership.folder)
         self._guard = RecoveryGuard(self._control)
         self._threads: list[threading.Thread] = []
         # Written by the training thread:
@@ -111,11 +103,17 @@ class FailureHandler:
         self._incident_file: Path | None = None
         self._deliberate = False
 
+    def start(self, patches: Patches) -> None:
+        patches.on_undo(self._status.stop)
+        self.watchdog.start()
+        patches.on_undo(self.watchdog.stop)
+        self.signals.install(self.watchdog.wakeup_descriptor, patches)
+
     def on_exception(self, exception: BaseException) -> None:
         """Holds the training thread until the state is saved, or for good if the error follows from another rank's."""
         if exception is not self._stop:
             error, frames = describe_exception(exception, has_peers=self._control.world_size > 1)
-            self._raised = _Raised(exception, error, frames, self._phases.phase_of(exception))
+            self._raised = _Raised(error, frames, self._phases.phase_of(exception))
             self.watchdog.raise_alarm(Alarm("error", self._control.rank))
         # Waiting also keeps the user's handlers from starting collectives that the stuck ranks would answer.
         self._await_shutdown()
@@ -139,8 +137,7 @@ class FailureHandler:
         control, node = self._control, self._control.node
         if not all(node.finished(rank) for rank in node.processes if rank != control.rank):
             return False
-        remote = [rank for rank in range(control.world_size) if rank not in node.processes]
-        return len(control.collect("left", remote)) == len(remote)
+        return len(control.collect("left", control.remote_ranks)) == len(control.remote_ranks)
 
     def _await_shutdown(self) -> None:
         while not self._may_go.is_set():
@@ -151,9 +148,10 @@ class FailureHandler:
     def conclude(self, exception: BaseException | None) -> None:
         """After the call's own patches are undone."""
         shutdown, lasting = self._shutdown, self._lasting
+        self.watchdog.publish()  # or the other hosts would take this rank's leaving for a hang
+        for thread in self._threads if self._stop is None or self._deliberate else ():
+            thread.join(_TIME_TO_OFFER)
         if shutdown is None or self._deliberate:
-            for thread in self._threads:
-                thread.join(_TIME_TO_OFFER)
             if self._deliberate:
                 self._membership.launcher.finish_call(self._control.rank)
             lasting.undo()
@@ -171,7 +169,7 @@ class FailureHandler:
             with suppress(OSError):
                 if self._incident_file:
                     folder.remove_incident(self._incident_file)
-                if self.saves:  # the script has given this run up, as a sweep does with a pruned trial
+                if self._emergency.is_enabled:  # the script has given this run up, as a sweep does with a pruned trial
                     folder.mark_finished()
                     folder.checkpoints.remove_local()
             if shutdown.result.announced:
@@ -199,7 +197,7 @@ class FailureHandler:
         speaks = soft_timeout.reporter == self._control.rank
         if speaks:
             say(*soft_timeout.lines)
-        if self.saves:
+        if self._emergency.is_enabled:
             with suppress(OSError):  # the call may end, and its scratch folder go, meanwhile
                 ranks = range(self._control.world_size)
                 outcome = self._emergency.save(
@@ -244,15 +242,16 @@ class FailureHandler:
             self._wait_until(control.node.anyone_died, TIME_TO_RAISE)
         finding = agree_on_verdict(control, alarm, self._evidence(alarm, self._gate.hold()))
         incident, speaks = finding.incident, finding.responsive[0] == control.rank
+        trace("%s led to %s", alarm, finding)
         self._deliberate = finding.unanimous and incident.error_type in _DELIBERATE
         if speaks and not finding.unanimous:
             say(*incident.headline())
         whole = with_overview(control, incident) if speaks and not self._deliberate else None
         if whole:
-            self._incident_file = record(membership.folder, whole)
+            self._incident_file = membership.folder.add_incident(whole)
 
         outcome, saved = Outcome(), ""
-        if self.saves and not self._deliberate:
+        if self._emergency.is_enabled and not self._deliberate:
             outcome = self._save(finding)
             saved = outcome.describe(finding.step)
             if not speaks and not control.can_hear(first := finding.responsive[0]) and first in control.node.processes:
@@ -260,8 +259,8 @@ class FailureHandler:
             if finding.responsive[0] == control.rank and not finding.unanimous:
                 say(saved)
         if whole and saved and self._incident_file:
-            record(membership.folder, whole := replace(whole, saved=saved), self._incident_file)
-        self.report_status()
+            membership.folder.add_incident(whole := replace(whole, saved=saved), self._incident_file)
+        self._status.stop()
         hook = threading.Thread(target=self._tell_user, args=(whole,), name="resilience-hook", daemon=True)
         hook.start()  # only now, so that it can't delay the save
         if not membership.launcher.speaks_last and not self._deliberate:  # our agent sees to it, or its next attempt
@@ -271,7 +270,7 @@ class FailureHandler:
         result = AttemptResult(
             incident, membership.call, str(membership.folder.path), outcome.step, saved, not finding.unanimous, grace
         )
-        return finding, Shutdown(control, membership.store, membership.launcher, result, finding.responsive)
+        return finding, Shutdown(membership, result, finding.responsive)
 
     def _save(self, finding: Finding) -> Outcome:
         # A step whose all-reduce is complete on one rank can be finished on all that are alive.
@@ -293,7 +292,7 @@ class FailureHandler:
     def _tell_user(self, incident: Incident | None) -> None:
         try:
             if incident:
-                self.on_incident(json.loads(incident.encode()))
+                self._on_incident(json.loads(incident.encode()))
         except Exception as error:
             say(f"on_incident failed: {error!r}")
 

@@ -1,5 +1,6 @@
 """Follows an exception from the Trainer into the user's script, which may yet handle it."""
 
+import ast
 import atexit
 import dis
 import signal
@@ -9,18 +10,13 @@ from collections.abc import Callable
 from types import FrameType
 
 from lightning_resilience._util.patches import Patches
-from lightning_resilience.comm.control_store import polls
+from lightning_resilience._util.processes import exit_now
+from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.comm.waiting import polls
+from lightning_resilience.diagnosis.source import syntax_tree
+from lightning_resilience.launch.invocation import script_ended_well
 from lightning_resilience.launch.result import LONG_GRACE, SHORT_GRACE
-from lightning_resilience.recovery.shutdown import Shutdown, exit_now
-
-_pending: list["PendingFailure"] = []
-
-
-def every_rank_went_on() -> None:
-    """All ranks have reached another Trainer call, so all have handled the errors that they are not still handling."""
-    for pending_failure in _pending[:]:
-        if not pending_failure.led_to(sys.exc_info()[1]):
-            pending_failure.dismiss(withdraw=True)
+from lightning_resilience.recovery.shutdown import Shutdown
 
 
 class PendingFailure:
@@ -37,10 +33,21 @@ class PendingFailure:
         self._dismissed = threading.Event()
         self._condemned = False
         self._deciding = threading.RLock()
-        self._guard_sigterm()
-        _pending.append(self)
+        self._thread = threading.Thread(target=self._follow, name="resilience-pending-failure", daemon=True)
+        PROCESS.pending_failures.append(self)
         atexit.register(self._at_exit)
-        threading.Thread(target=self._follow, name="resilience-pending-failure", daemon=True).start()
+        if shutdown.concerns_others or shutdown.is_declared():
+            self._guard_sigterm()
+            self._thread.start()
+        else:
+            lasting.undo()
+
+    def every_rank_went_on(self) -> None:
+        """All have reached another Trainer call, so all have handled the error, unless they are still handling it."""
+        if not self.led_to(sys.exc_info()[1]):
+            self.dismiss(withdraw=True)
+            if self._thread.is_alive():
+                self._thread.join(1)
 
     def led_to(self, later: BaseException | None) -> bool:
         seen = set()
@@ -52,7 +59,7 @@ class PendingFailure:
     def dismiss(self, *, withdraw: bool) -> None:
         with self._deciding:
             self._dismissed.set()
-            _pending.remove(self)
+            PROCESS.pending_failures.remove(self)
             atexit.unregister(self._at_exit)
             if withdraw:
                 self._withdraw()
@@ -95,22 +102,24 @@ class PendingFailure:
         self._condemned = True
         self._shutdown.declare()
 
-    def _ran_to_its_end(self) -> bool:
-        script = self._script
-        return script is not None and dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN")
-
     def _ended_well(self) -> bool:
-        return self._ran_to_its_end() or script_ended_well() is True
+        return _has_returned(self._script) or script_ended_well() is True
 
     def _unhandled(self) -> bool:
-        """Outside our agent `sys.exit` leaves no trace of its status or cause, so it counts as dying of the error."""
-        final = getattr(sys, "last_value", None)
-        return self._exception is not None and not self._ended_well() and (final is None or self.led_to(final))
+        if self._exception is None or self._ended_well():
+            return False
+        if (final := getattr(sys, "last_value", None)) is not None:
+            return self.led_to(final)
+        # Outside our agent `sys.exit` leaves no trace of its status or cause, but frames show where they ended.
+        caught = self._exception.__traceback__
+        return caught is None or _exited_while_handling(caught.tb_frame)
 
     def _at_exit(self) -> None:
         shutdown, control = self._shutdown, self._shutdown.control
         handled = not self._unhandled()
-        if handled:  # another rank may yet die of the error, or get stuck for want of this one
+        if (
+            handled and shutdown.concerns_others
+        ):  # another rank may yet die of the error, or get stuck for want of this one
             control.put(f"script-ended.{control.rank}", b"1")
             for _ in polls(LONG_GRACE + SHORT_GRACE):
                 ended = control.collect("script-ended", range(control.world_size))
@@ -126,14 +135,18 @@ class PendingFailure:
             exit_now(shutdown.result.incident.exit_status)
 
 
-def script_ended_well() -> bool | None:
-    """In an exit handler. None if Python does not tell: at the script's end, or after `sys.exit` outside our agent."""
-    final = getattr(sys, "last_value", None)
-    return None if final is None else isinstance(final, SystemExit) and not final.code
-
-
 def _script_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"):
         frame = frame.f_back
     return frame
+
+
+def _has_returned(frame: FrameType | None) -> bool:
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
+def _exited_while_handling(frame: FrameType) -> bool:
+    nodes = ast.walk(syntax_tree(frame.f_code.co_filename))
+    handlers = (range(n.lineno, (n.end_lineno or 0) + 1) for n in nodes if isinstance(n, ast.ExceptHandler))
+    return not _has_returned(frame) and any(frame.f_lineno in lines for lines in handlers)

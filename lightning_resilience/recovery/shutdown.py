@@ -1,51 +1,27 @@
 """Ends this rank's process after an incident, within a bound and with the verdict last on the console."""
 
 import faulthandler
-import os
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from lightning_resilience._util.processes import trip_exit_switch
-from lightning_resilience.comm.control_store import ControlStore, polls
-from lightning_resilience.comm.store import StoreLink
-from lightning_resilience.launch.launcher import Launcher
+from lightning_resilience._util.processes import exit_now, trip_exit_switch
+from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.comm.waiting import polls
+from lightning_resilience.launch.membership import Membership, is_whole_job
 from lightning_resilience.launch.result import SHORT_GRACE, AttemptResult
 
 _TIME_TO_LEAVE = 60.0  # Slurm may take 40 s to requeue the job
 
 
-def exit_now(status: int) -> NoReturn:
-    """Skip the interpreter's shutdown, which would wait for a stuck thread or a broken process group."""
-
-    def flush() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-
-    flusher = threading.Thread(target=flush, daemon=True)  # the stuck thread may hold the stream's lock
-    with suppress(RuntimeError):  # no thread starts during shutdown
-        flusher.start()
-        flusher.join(1)
-    os._exit(status)
-
-
 class Shutdown:
-    declared_here = False
+    """One rank's part in the end of an attempt."""
 
-    def __init__(
-        self,
-        control: ControlStore,
-        store: StoreLink | None,
-        launcher: Launcher,
-        result: AttemptResult,
-        responsive: Sequence[int],
-    ) -> None:
-        self.control, self.result = control, result
-        self._store, self._launcher = store, launcher
-        self._responsive = responsive
+    def __init__(self, membership: Membership, result: AttemptResult, responsive: Sequence[int]) -> None:
+        self.control, self.result = membership.control, result
+        self._store, self._launcher = membership.store, membership.launcher
+        self._responsive, self.concerns_others = responsive, is_whole_job(self.control.world_size, self._launcher)
         self._once = threading.Lock()
         self._done = False
 
@@ -55,7 +31,7 @@ class Shutdown:
 
     def declare(self) -> None:
         """Tell the other ranks and the launcher that the attempt is over."""
-        Shutdown.declared_here = True
+        PROCESS.attempt_is_over = True
         with suppress(OSError):
             self._launcher.report(self.result)
             self.control.put("over", self.result.encode())

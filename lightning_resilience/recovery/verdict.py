@@ -3,12 +3,13 @@
 import json
 import time
 from dataclasses import replace
-from typing import NamedTuple
 
-from lightning_resilience.comm.control_store import ControlStore, polls
-from lightning_resilience.diagnosis.evidence import Alarm, Evidence
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.waiting import polls
+from lightning_resilience.diagnosis.evidence import Alarm, Evidence, Finding
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.diagnosis.verdict import judge
+from lightning_resilience.watch.stack_dumps import examine
 
 #: How long a rank may take to see whether it raises the same error as another.
 TIME_TO_RAISE = 0.7
@@ -16,29 +17,6 @@ _TIME_TO_ANSWER = 1.2
 _TIME_FOR_OTHER_HOSTS = 0.5
 _TIME_TO_ANSWER_IF_LATE = 0.6
 _TIME_TO_JUDGE, _TIME_FOR_EACH_RANK = 4.0, 0.002
-
-
-class Finding(NamedTuple):
-    incident: Incident
-    #: The ranks that gave their own evidence, in order. The first speaks for the job.
-    responsive: list[int]
-    #: The newest snapshot that any rank has begun, and the oldest that an unresponsive rank has left.
-    newest_snapshot: int
-    oldest_left_snapshot: int | None
-    #: The most steps that any rank has finished.
-    step: int
-    #: The fewest collectives that a rank which raised has begun. Any later one will never complete.
-    collectives: int
-    #: Whether every rank that is still in the call raised an error of its own.
-    unanimous: bool
-
-    def encode(self) -> bytes:
-        return json.dumps([self.incident.encode().decode(), *self[1:]]).encode()
-
-    @classmethod
-    def decode(cls, data: bytes) -> "Finding":
-        incident, *rest = json.loads(data)
-        return cls(Incident.decode(incident), *rest)
 
 
 def agree_on_verdict(control: ControlStore, alarm: Alarm, own: Evidence) -> Finding:
@@ -78,7 +56,7 @@ def _examine_absent(control: ControlStore, alarm: Alarm) -> None:
 
 
 def _examine(control: ControlStore, rank: int) -> None:
-    control.put_once(f"evidence.{rank}", control.node.examine(rank).encode())
+    control.put_once(f"evidence.{rank}", examine(control.node, rank).encode())
 
 
 def _find(control: ControlStore, alarm: Alarm) -> Finding:

@@ -5,13 +5,13 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 
 from lightning_resilience._compat.torch_private import can_read_archive
 from lightning_resilience._util.progress import note_progress
-from lightning_resilience._util.serialization import is_ordinary
+from lightning_resilience._util.serialization import StateDict, is_ordinary
 
 # No checksum covers this flag, and torch reads an entry that has it as uninitialised memory.
 _FOLDER_FLAG = 0x10
@@ -40,7 +40,7 @@ class _ShowingProgress:
             note_progress()
 
 
-def write(checkpoint: dict[str, Any], file: BinaryIO) -> None:
+def write(checkpoint: StateDict, file: BinaryIO) -> None:
     usual = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:

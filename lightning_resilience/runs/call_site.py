@@ -17,6 +17,8 @@ _MOST_ITEMS = 20
 
 
 class CallSite(NamedTuple):
+    """The user's lines on the stack."""
+
     lines: list[tuple[str, int]]
     #: The variables of the `for` loops around the call, such as `fold`, where they hold simple values.
     loop_values: list[tuple[str, object]]

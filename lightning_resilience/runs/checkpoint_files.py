@@ -21,6 +21,8 @@ _SLOWEST_FLUSH = 10e6  # bytes a second; a flush shows no progress
 
 
 class CheckpointFiles:
+    """The local folder, and the one at a URL if there is one."""
+
     def __init__(self, folder: Path, remote: Storage | None) -> None:
         self.folder, self._remote = folder, remote
         self._retired = False

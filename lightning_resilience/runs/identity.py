@@ -6,7 +6,6 @@ import json
 import os
 import re
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from pathlib import Path, PurePath
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.runs.call_site import CallSite
 
 _RUN_NAME = re.compile(r"\w[\w.=+-]{0,127}")
@@ -32,7 +32,6 @@ _FREE_OPTION = re.compile(
     r"(?:-{1,2}|\+{0,2})(?:[\w-]+\.)*(?:devices|(?:(?:num|n)[-_]?)?(?:gpus|devices|nodes|epochs)|world[-_]size"
     r"|nproc(?:[-_]per[-_]node)?|num[-_]processes|local[-_]rank|(?:max|min)[-_](?:epochs|steps|time))"
 )
-_calls: Counter[str] = Counter()
 
 
 def check_run_name(name: object) -> None:
@@ -41,6 +40,8 @@ def check_run_name(name: object) -> None:
 
 
 class Identity(NamedTuple):
+    """Three digests of a Trainer call, from the most particular to the least."""
+
     #: Of the run's folder. It is the same when the same command is run again, even after an edit to the script.
     name: str
     #: The same in each attempt of one job, even where settings hold a timestamp or a random id.
@@ -99,8 +100,8 @@ def digest(facts: object) -> str:
 
 
 def _count(facts: object) -> int:
-    _calls[key := digest(facts)] += 1
-    return _calls[key]
+    PROCESS.calls_alike[key := digest(facts)] += 1
+    return PROCESS.calls_alike[key]
 
 
 def _stable(value: object) -> object:

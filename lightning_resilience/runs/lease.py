@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_resilience._util.processes import ProcessId, pid_namespace
-from lightning_resilience.comm.control_store import polls
+from lightning_resilience.comm.waiting import polls
 from lightning_resilience.runs.storage import Storage
 
 FILE = ".tenant"
@@ -18,6 +18,8 @@ _WATCHED_RENEWALS, _LONG_AGO = 2.5, 300.0
 
 
 class LeaseHolder(NamedTuple):
+    """The contents of the lease's file."""
+
     namespace: str
     #: The process that lasts as long as the job: its agent or torchrun, or else rank 0.
     pid: int
@@ -28,13 +30,15 @@ class LeaseHolder(NamedTuple):
 
 
 class Lease:
+    """A file that a thread renews for as long as the job has the folder."""
+
     def __init__(self, storage: Storage, job: int) -> None:
         self.step = 0
         #: The last word of whoever had the folder before.
         self.previous: LeaseHolder | None = None
         self._storage, self._job = storage, ProcessId.of(job)
         self._ended = threading.Event()
-        self._writing = threading.Lock()
+        self._renewer = threading.Thread(target=self._keep_renewing, name="resilience-lease", daemon=True)
 
     def begin(self, *, was_ours: bool) -> bool:
         """False if another job has it. `was_ours` says that an earlier attempt had it, perhaps on another host."""
@@ -51,13 +55,15 @@ class Lease:
             self._renew(exclusive=found is None)
         except FileExistsError:
             return False
-        threading.Thread(target=self._keep_renewing, name="resilience-lease", daemon=True).start()
+        self._renewer.start()
         return True
 
     def end(self) -> None:
         """A job with a launcher may come back. A plain process gives the folder up, since it may live on."""
         self._ended.set()
-        if self._job.pid == os.getpid() and self._writing.acquire(timeout=RENEWAL):
+        is_plain_process = self._job.pid == os.getpid()
+        self._renewer.join(RENEWAL if is_plain_process else 1)
+        if is_plain_process and not self._renewer.is_alive():
             with suppress(OSError):
                 self._storage.remove(FILE)
 
@@ -76,6 +82,5 @@ class Lease:
 
     def _keep_renewing(self) -> None:
         while not self._ended.wait(RENEWAL):
-            with self._writing, suppress(OSError):
-                if not self._ended.is_set():
-                    self._renew()
+            with suppress(OSError):
+                self._renew()

@@ -9,7 +9,7 @@ import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from lightning_resilience._util.console import say
 from lightning_resilience._util.files import write_whole
@@ -20,6 +20,26 @@ from lightning_resilience.runs.storage import Root, Storage, check_url, retried
 
 FORMAT = 1
 _RECORD = "run.json"
+
+
+class LoggerRecord(TypedDict, total=False):
+    """Which run or version a logger writes to, and where it stood as the run began."""
+
+    kind: str
+    place: list[Any]
+    id: str | int | None
+    rows: int
+    time: float
+    mark: str | None
+
+
+class RunRecord(TypedDict):
+    """What the package reads of `run.json`."""
+
+    id: str
+    finished: bool
+    attempts: list[dict[str, Any]]
+    loggers: list[LoggerRecord]
 
 
 class RunFolder:
@@ -148,12 +168,12 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         with suppress(FileNotFoundError):
             return self._parse((self.path / _RECORD).read_bytes())
         return self._parse(None)
 
-    def _parse(self, data: bytes | None) -> dict[str, Any]:
+    def _parse(self, data: bytes | None) -> RunRecord:
         path = f"{self.url or self.path}/{_RECORD}"
         empty = {"format": FORMAT, "id": "", "finished": False, "attempts": [], "loggers": []}
         try:
@@ -163,10 +183,10 @@ class RunFolder:
             raise ValueError(f"{path} is damaged ({error}). Delete that file to resume from the checkpoints.") from None
         if found != FORMAT:
             raise ValueError(f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade the package.")
-        return empty | dict(record)
+        return cast(RunRecord, empty | dict(record))
 
     def update(self, *, upload: bool = False, **changes: object) -> None:
-        data = json.dumps(self.record() | changes, indent=1).encode()
+        data = json.dumps({**self.record(), **changes}, indent=1).encode()
         self._write(self.path / _RECORD, data)
         if upload and self._remote:
             self._remote.write(_RECORD, data)
@@ -180,10 +200,14 @@ class RunFolder:
     def incidents(self) -> list[Incident]:
         return read_incidents(self.path)
 
-    def add_incident(self, incident: Incident, in_place_of: Path | None = None) -> Path:
+    def add_incident(self, incident: Incident, in_place_of: Path | None = None) -> Path | None:
         when = time.strftime("%Y%m%dT%H%M%S", time.gmtime(incident.time)) + f".{int(incident.time % 1 * 1000):03d}Z"
         path = in_place_of or self.path / "incidents" / f"{when}-{incident.kind}-{secrets.token_hex(2)}.json"
-        self._write(path, incident.encode())
+        try:
+            self._write(path, incident.encode())
+        except (OSError, ValueError) as error:
+            say(f"the incident file could not be written: {error}")
+            return None
         return path
 
     def remove_incident(self, path: Path) -> None:

@@ -7,15 +7,14 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any
 
 from lightning_resilience._util.files import write_whole
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience.runs.status_file import FORMAT, CallStatus, RankStatus
 from lightning_resilience.watch.phases import Phases
 from lightning_resilience.watch.timeouts import Timeouts
 
-FORMAT = 1
 # Rank 0 reads every rank's entry, so a large job reports less often.
 _RANKS_PER_SECOND = 128
 _MOST_CHECKPOINTS = 200
@@ -49,7 +48,7 @@ class StatusReporter:
                 return
             self._stopped.wait(self._interval)
 
-    def _own(self) -> dict[str, Any]:
+    def _own(self) -> RankStatus:
         control, phases = self._control, self._phases
         beat, pace = control.node.pages[control.rank].read(), control.node.read(f"pace.{control.rank}")
         limit = beat.position.limit if beat else math.inf
@@ -71,7 +70,7 @@ class StatusReporter:
             self._newest = newest
             self._checkpoints = [*self._checkpoints[1 - _MOST_CHECKPOINTS :], (time.time(), newest.step)]
         ranks = control.collect("status", range(control.world_size))
-        status = {
+        status: CallStatus = {
             "format": FORMAT,
             "began": self._began,
             "time": time.time(),

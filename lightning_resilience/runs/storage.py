@@ -127,6 +127,8 @@ class Storage:
 
 
 class Root(NamedTuple):
+    """The folder that holds the runs' folders."""
+
     path: Path
     #: Where its runs are uploaded to.
     url: str | None = None

@@ -136,7 +136,7 @@ class PendingGradients:
         self._stepped: set[int] = set()
         self._after_last_step: dict[int, object] = {}
 
-    def note_step(self, optimizer: Optimizer) -> None:
+    def note_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepped.add(id(optimizer))
 
     def at_snapshot(self, optimizers: Sequence[Optimizer]) -> list[int]:

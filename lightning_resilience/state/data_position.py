@@ -8,6 +8,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_resilience._util import serialization
 from lightning_resilience.state import rng
+from lightning_resilience.state.source import StateSource
 
 #: The points at which random numbers shape an epoch: the loader is built, the epoch's hooks run, the iterator is
 #: made, and the first batch is drawn (`RandomSampler` takes its seed only then).
@@ -38,8 +39,10 @@ def generators_of(loaders: Sequence[object]) -> list[torch.Generator]:
     return list({id(found): found for found in candidates if isinstance(found, torch.Generator)}.values())
 
 
-class Milestones:
+class Milestones(StateSource):
     """While training, passing a milestone records the random state. While resuming, it brings that state back."""
+
+    key, needs_end_of_step = "milestones", False
 
     def __init__(self, device: torch.device, loaders: Callable[[], Sequence[object]]) -> None:
         self.recorded: dict[str, bytes] = {}
@@ -62,10 +65,13 @@ class Milestones:
 
     def reach_cycle(self, batch: int) -> bool:
         if self.recorded.get(f"cycle {batch}"):
-            self.restore(self.recorded[f"cycle {batch}"])
+            self.set_random_state(self.recorded[f"cycle {batch}"])
         return f"cycle {batch}" in self.recorded
 
-    def capture(self) -> bytes:
+    def capture(self) -> dict[str, bytes]:
+        return dict(self.recorded)
+
+    def random_state(self) -> bytes:
         loaders = self._loaders()
         return serialization.dumps(
             (rng.capture(self._device, generators_of(loaders)), [s.epoch for s in _with_epoch(loaders)])
@@ -73,11 +79,11 @@ class Milestones:
 
     def reach(self, milestone: Milestone) -> None:
         if not self.replaying:
-            self.recorded[milestone] = self.capture()
+            self.recorded[milestone] = self.random_state()
         elif milestone in self.recorded:
-            self.restore(self.recorded[milestone])
+            self.set_random_state(self.recorded[milestone])
 
-    def restore(self, state: bytes) -> None:
+    def set_random_state(self, state: bytes) -> None:
         loaders, (random_state, epochs) = self._loaders(), serialization.loads(state)
         rng.restore(random_state, self._device, generators_of(loaders))
         for sampler, epoch in zip(_with_epoch(loaders), epochs, strict=False):

@@ -3,48 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
+from lightning_resilience._util.serialization import StateDict
+from lightning_resilience.state.snapshot import HeldState, StepSnapshot
 from lightning_resilience.watch.device_queue import DeviceQueue, Event, wait_for_device
-
-#: `before_batch` follows a validation or an epoch's end; `finished` follows the last one.
-Moment = Literal["after_batch", "before_batch", "finished"]
-_MOMENTS: tuple[Moment, ...] = ("after_batch", "before_batch", "finished")
-
-
-def serial_of(batches_done: int, moment: Moment) -> int:
-    """Orders the snapshots of a run, and is the same on all ranks and in all attempts."""
-    return batches_done * len(_MOMENTS) + _MOMENTS.index(moment)
-
-
-class StepSnapshot(NamedTuple):
-    serial: int
-    step: int
-    moment: Moment
-    #: Copies of the small state that all ranks have in common.
-    shared: dict[str, Any]
-    #: This rank's own state, as plain data.
-    local: bytes
-
-
-class Overtaken(Exception):
-    """Training has moved on from the snapshot that was to be saved."""
-
-
-class HeldState(NamedTuple):
-    snapshot: StepSnapshot
-    #: The whole checkpoint, or None if the live weights are the snapshot's.
-    copy: dict[str, Any] | None = None
-    #: Whether the host has queued the next update, and the device has not come to it.
-    host_is_ahead: bool = False
-    #: Whether collectives were aborted, so that whatever has changed since the snapshot may be garbage.
-    after_abort: bool = False
-    is_intact: Callable[[], bool] = lambda: True
-
-    def check_intact(self) -> None:
-        """After reading the weights."""
-        if not self.is_intact():
-            raise Overtaken
 
 
 class _Pending(NamedTuple):
@@ -137,13 +100,13 @@ class UpdateGate:
     def keep(self, copy: HeldState | None) -> None:
         self._copy = copy
 
-    def give_up_copy(self) -> dict[str, Any] | None:
+    def give_up_copy(self) -> StateDict | None:
         """Return the copy's contents, to be overwritten. None while it is being saved: there are never two."""
         with self._changed:
             if self._copy_readers:
                 return None
             held, self._copy = self._copy, None
-            return (held and held.copy) or {}
+            return held.copy.checkpoint if held and held.copy else {}
 
     def hold(self, limit: int = -1) -> int:
         """Let training go as far as the snapshot that it has begun, or `limit`, and return which that is."""

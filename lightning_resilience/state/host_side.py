@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.state.optimizer_shards import own_state
 
 
 class HostSide(NamedTuple):
+    """That part, as of one snapshot."""
+
     #: For each optimizer and parameter, a shallow copy of its state.
-    states: dict[Optimizer, dict[Any, dict[str, Any]]]
+    states: dict[Optimizer, dict[Any, StateDict]]
     #: The scalar tensors among them, and their values.
     counters: list[torch.Tensor]
     values: torch.Tensor | None
@@ -23,7 +26,7 @@ class HostSide(NamedTuple):
         counters = [value for value in found if type(value) is torch.Tensor and value.is_cpu and not value.dim()]
         return cls(states, counters, torch.stack(counters) if counters else None)
 
-    def state_of(self, optimizer: Optimizer) -> dict[Any, dict[str, Any]]:
+    def state_of(self, optimizer: Optimizer) -> dict[Any, StateDict]:
         """The optimizer's state as it was, if the device has not begun the next update."""
         values = self.values.tolist() if self.values is not None else []
         then = {id(counter): counter.new_tensor(value) for counter, value in zip(self.counters, values, strict=True)}

@@ -1,6 +1,6 @@
 """The part of a model that differs between ranks: its buffers and its metrics."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from torchmetrics import Metric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_resilience._compat.torch_private import own_buffers
-from lightning_resilience._util.serialization import SMALL_TENSOR_BYTES, Packed, is_ordinary, pack, unpack
+from lightning_resilience._util.serialization import SMALL_TENSOR_BYTES, Packed, StateDict, is_ordinary, pack, unpack
+from lightning_resilience.state.changes import Changes
+from lightning_resilience.state.source import RankState, StateSource
 
 #: The most that one step copies.
 CAP_BYTES = 4 * 2**20
@@ -41,58 +43,97 @@ def _size(value: Any) -> int:
     return value.nbytes if is_ordinary(value) else CAP_BYTES + 1
 
 
-class ModelState:
-    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
-        """`roots` are the model, under the name "", and any modules that callbacks own."""
-        self._roots = roots
-        self._lists: dict[tuple[str, str], _PackedList] = {}
-        self.rescan()
+class CopyBudget(StateSource):
+    """Comes before the sources that share it. Its state is the list of what then does not fit."""
+
+    key, needs_end_of_step = "left out", False
+
+    def capture(self) -> list[str]:
+        self.room = CAP_BYTES
+        self._left_out: list[str] = []
+        return self._left_out
+
+    def spend(self, name: str, size: int) -> bool:
+        if fits := size <= self.room:
+            self.room -= size
+        else:
+            self._left_out.append(name)
+        return fits
+
+    def restore(self, state: list[str], *, own: bool) -> str | None:
+        return f"{', '.join(state[:3])} was too large to record" if state else None
+
+
+def _modules(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """`roots` are the model, under the name "", and any modules that callbacks own."""
+    return (named for prefix, root in roots.items() for named in root.named_modules(prefix=prefix))
+
+
+class Buffers(StateSource):
+    """The small buffers, and the large ones that were seen to change."""
+
+    key = "buffers"
+
+    def __init__(
+        self, roots: Mapping[str, nn.Module], budget: CopyBudget, changes: Changes, device: torch.device
+    ) -> None:
+        self._roots, self._budget, self._changes, self._device = roots, budget, changes, device
 
     def rescan(self) -> None:
-        """Find the buffers and metrics. Walking the modules is too slow to do at each step."""
-        modules = {
-            name: module for prefix, root in self._roots.items() for name, module in root.named_modules(prefix=prefix)
-        }
-        self._buffers = {
+        self._places = {
             f"{name}.{attribute}".lstrip("."): (module, attribute)
-            for name, module in modules.items()
+            for name, module in _modules(self._roots)
             for attribute in own_buffers(module)
         }
-        self._metrics = {name: module for name, module in modules.items() if isinstance(module, Metric)}
+
+    def capture(self) -> dict[str, Packed]:
+        return {
+            name: pack(buffer)
+            for name, (module, attribute) in self._places.items()
+            if (buffer := own_buffers(module).get(attribute)) is not None
+            and is_ordinary(buffer)
+            and (buffer.nbytes <= SMALL_TENSOR_BYTES or name in self._changes.changing_buffers)
+            and self._budget.spend(name, buffer.nbytes)
+        }
+
+    def restore(self, state: Mapping[str, Packed], *, own: bool) -> None:
+        for name in state.keys() & self._places.keys():
+            module, attribute = self._places[name]
+            buffer, value = getattr(module, attribute), unpack(state[name])
+            if buffer is not None and (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
+                buffer.detach().copy_(value)
+            else:
+                setattr(module, attribute, value.to(self._device))
+
+
+class Metrics(StateSource):
+    """The states of torchmetrics' metrics."""
+
+    key = "metrics"
+
+    def __init__(self, roots: Mapping[str, nn.Module], budget: CopyBudget) -> None:
+        self._roots, self._budget = roots, budget
+        self._lists: dict[tuple[str, str], _PackedList] = {}
+
+    def rescan(self) -> None:
+        self._metrics = {name: module for name, module in _modules(self._roots) if isinstance(module, Metric)}
         # Some metrics count in plain attributes, as `RunningMean` does.
         self._counters = {
             name: [key for key, value in vars(metric).items() if type(value) is int]
             for name, metric in self._metrics.items()
         }
 
-    def capture(self, changing: Collection[str]) -> dict[str, Any]:
-        """Copy the small buffers, the large ones in `changing`, and the metrics, as far as the cap allows."""
-        room, buffers, metrics, left_out = CAP_BYTES, {}, {}, []
-        for name, (module, attribute) in self._buffers.items():
-            buffer = own_buffers(module).get(attribute)
-            if buffer is None or not is_ordinary(buffer):
-                continue
-            size = buffer.nbytes
-            if size <= SMALL_TENSOR_BYTES or name in changing:
-                if size <= room:
-                    room -= size
-                    buffers[name] = pack(buffer)
-                else:
-                    left_out.append(name)
+    def capture(self) -> StateDict:
+        metrics: StateDict = dict.fromkeys(self._metrics)
         for name, metric in self._metrics.items():
             if metric.update_count or isinstance(metric, WrapperMetric):  # a wrapper does not count its updates
-                states, size = self._capture_metric(name, metric, room)
+                states, size = self._capture_metric(name, metric, self._budget.room)
                 counters = {key: value for key in self._counters[name] if type(value := getattr(metric, key)) is int}
                 metrics[name] = (counters, states) if states is not None else None
-                if size <= room:
-                    room -= size
-                else:
-                    left_out.append(name)
-            else:
-                metrics[name] = None
-        return {"buffers": buffers, "metrics": metrics, "left out": left_out}
+                self._budget.spend(name, size)
+        return metrics
 
-    def _capture_metric(self, name: str, metric: Metric, room: int) -> tuple[dict[str, Any] | None, int]:
+    def _capture_metric(self, name: str, metric: Metric, room: int) -> tuple[StateDict | None, int]:
         states, size = metric.metric_state, 0
         lists = {}
         for key, state in states.items():
@@ -108,22 +149,12 @@ class ModelState:
             return {key: [pack(entry) for entry in state] for key, state in newest.items()}, size
         return None, size
 
-    def restore(self, state: Mapping[str, Any], device: torch.device) -> None:
-        self.rescan()
-        for name, packed in state["buffers"].items():
-            if name in self._buffers:
-                module, attribute = self._buffers[name]
-                buffer, value = getattr(module, attribute), unpack(packed)
-                if buffer is not None and (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
-                    buffer.detach().copy_(value)
-                else:
-                    setattr(module, attribute, value.to(device))
-        for name, saved in state["metrics"].items():
-            if (metric := self._metrics.get(name)) is not None:
-                _restore_metric(metric, saved)
+    def restore(self, state: StateDict, *, own: bool) -> None:
+        for name in state.keys() & self._metrics.keys():
+            _restore_metric(self._metrics[name], state[name])
 
 
-def _restore_metric(metric: Metric, saved: tuple[dict[str, int], dict[str, Any]] | None) -> None:
+def _restore_metric(metric: Metric, saved: tuple[dict[str, int], StateDict] | None) -> None:
     Metric.reset(metric)  # not a wrapper's own, which would reset its children too
     if saved is None:
         return
@@ -137,7 +168,7 @@ def _restore_metric(metric: Metric, saved: tuple[dict[str, int], dict[str, Any]]
             setattr(metric, key, unpack(state).to(metric.device))
 
 
-def apply_to_state_dict(state: Mapping[str, Any], state_dict: dict[str, Any]) -> None:
+def apply_to_state_dict(state: RankState, state_dict: StateDict) -> None:
     """Put the snapshot's values where `forward` may since have changed the live ones."""
     packed = dict(state["buffers"])
     for name, saved in state["metrics"].items():

@@ -6,6 +6,8 @@ from torch import nn
 
 
 class Modes:
+    """Reads and sets them on one model."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.rescan()

@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_resilience._util import serialization
+from lightning_resilience._util.serialization import StateDict
 
 
 def is_sharded(optimizer: object) -> bool:
@@ -17,7 +18,7 @@ def own_state(optimizer: Any) -> Any:
     return optimizer.optim.state if is_sharded(optimizer) else optimizer.state
 
 
-def shared_state_dict(optimizer: Optimizer, state: Any) -> dict[str, Any]:
+def shared_state_dict(optimizer: Optimizer, state: Any) -> StateDict:
     """The optimizer's `state_dict` with that `state`, less what only some ranks have."""
     if is_sharded(optimizer):
         return Optimizer.state_dict(optimizer) | {"state": {}}
@@ -33,10 +34,10 @@ def capture(optimizers: Sequence[Optimizer], state_of: Callable[[Optimizer], Any
         if is_sharded(optimizer):
             weights, state = (w for group in optimizer.param_groups for w in group["params"]), state_of(optimizer)
             shards[position] = {index: state[weight] for index, weight in enumerate(weights) if weight in state}
-    return serialization.dumps(serialization.pack_tree(shards))
+    return serialization.dumps(serialization.pack_tree(shards)) if shards else b""
 
 
-def merge(shards: Sequence[bytes], checkpoint: dict[str, Any]) -> None:
+def merge(shards: Sequence[bytes], checkpoint: StateDict) -> None:
     """The result is what `consolidate_state_dict` gives, so it loads on any number of ranks."""
     if shards:
         states = checkpoint["optimizer_states"] = [

@@ -11,6 +11,8 @@ Box = tuple[tuple[int, ...], Tensor]  # its offsets in the whole tensor, and a v
 
 
 class Layout(NamedTuple):
+    """Where a rank's part lies in the whole tensor."""
+
     shape: tuple[int, ...]
     #: Where the rank's box begins. For FSDP's flat shards, the index of its first element.
     start: tuple[int, ...] | int
@@ -31,6 +33,8 @@ class Layout(NamedTuple):
 
 
 class Weight(NamedTuple):
+    """A parameter of a sharded model."""
+
     #: What the optimizer knows it by.
     parameter: torch.nn.Parameter
     layout: Layout

@@ -2,19 +2,20 @@
 
 import random
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from lightning_resilience._util.serialization import pack, unpack
+from lightning_resilience._util.serialization import StateDict, pack, unpack
+from lightning_resilience.state.source import StateSource
 
 # Python's state, which is several times as quick to pickle as bytes.
 _WORDS = struct.Struct("<625I")
 
 
-def capture(device: torch.device, generators: Sequence[torch.Generator]) -> dict[str, Any]:
+def capture(device: torch.device, generators: Sequence[torch.Generator]) -> StateDict:
     algorithm, key, *rest = np.random.get_state()
     version, words, gaussian = random.getstate()
     state = {
@@ -28,7 +29,7 @@ def capture(device: torch.device, generators: Sequence[torch.Generator]) -> dict
     return state
 
 
-def restore(state: dict[str, Any], device: torch.device, generators: Sequence[torch.Generator]) -> None:
+def restore(state: StateDict, device: torch.device, generators: Sequence[torch.Generator]) -> None:
     version, words, gaussian = state["python"]
     random.setstate((version, _WORDS.unpack(words), gaussian))
     algorithm, key, position, has_gaussian, gaussian = state["numpy"]
@@ -38,3 +39,49 @@ def restore(state: dict[str, Any], device: torch.device, generators: Sequence[to
         generator.set_state(unpack(packed))
     if device.type in state:
         torch.get_device_module(device).set_rng_state(unpack(state[device.type]), device)
+
+
+class RandomNumbers(StateSource):
+    """The global generators, and the loaders' own."""
+
+    key = "random numbers"
+
+    def __init__(self, device: torch.device, find_generators: Callable[[], list[torch.Generator]]) -> None:
+        self._device, self._find_generators = device, find_generators
+        self._generators: list[torch.Generator] = []
+
+    def rescan(self) -> None:
+        self._generators = self._find_generators()
+
+    def capture(self) -> StateDict:
+        return capture(self._device, self._generators)
+
+    def restore(self, state: StateDict, *, own: bool) -> None:
+        if own:  # two ranks must not draw the same numbers
+            restore(state, self._device, self._generators)
+
+
+class InitialSeed(StateSource):
+    """What torch was seeded with when the Trainer call began."""
+
+    key, needs_end_of_step = "initial seed", False
+
+    def __init__(self) -> None:
+        self._seed = torch.initial_seed()
+
+    def capture(self) -> int:
+        return self._seed
+
+    def restore(self, state: int, *, own: bool) -> str | None:
+        unseeded = "the script sets no seed, so a split or anything else that it draws before fit differs"
+        return unseeded if own and state != self._seed else None
+
+
+@contextmanager
+def sparing(device: torch.device) -> Iterator[None]:
+    """Around the save hooks that run in a healthy job."""
+    state = capture(device, [])
+    try:
+        yield
+    finally:
+        restore(state, device, [])

@@ -24,6 +24,8 @@ _OUTSIDE = "#"
 
 
 class Entry(NamedTuple):
+    """One value of a sharded checkpoint."""
+
     path: Path
     #: A tensor is this rank's part of the whole.
     value: object
@@ -37,6 +39,8 @@ def _layout_of(tensor: Tensor, *, is_managed: bool) -> Layout:
 
 
 class ShardedState:
+    """Names and lays out the shards, for FSDP's flat parameters and for DTensors."""
+
     def __init__(self, wrapped: nn.Module, optimizers: Sequence[Optimizer], rank: int) -> None:
         sharding_private.reshard(wrapped)
         self._wrapped, self._optimizers, self._rank = wrapped, optimizers, rank

@@ -22,6 +22,8 @@ _DEPTH = 2
 
 
 class Slot(NamedTuple):
+    """A rank's own state at one snapshot."""
+
     serial: int
     provisional: bool
     state: bytes
@@ -51,10 +53,12 @@ def _read_header(path: Path) -> tuple[int, ...] | None:
 
 
 class Slots:
-    def __init__(self, node: Node, rank: int) -> None:
+    """Writes this rank's slots, and reads those of its host."""
+
+    def __init__(self, node: Node, rank: int, *, sharded: bool = False) -> None:
         self._node, self._rank = node, rank
         #: Whether a rank's state is whole only with its shard.
-        self.sharded = False
+        self.sharded = sharded
         self._descriptors: dict[str, int] = {}
         self._turns: Counter[SlotKind] = Counter()
         self._newest: dict[SlotKind, int] = {}

@@ -1,11 +1,11 @@
 """Brings a step's small tensors from a GPU to the host in a few copies, which nothing waits for."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from lightning_resilience._util import serialization
+from lightning_resilience.state.source import RankState
 from lightning_resilience.watch.device_queue import DeviceQueue
 
 _LEAST_BYTES = 2**16
@@ -14,23 +14,25 @@ _LEAST_BYTES = 2**16
 class Staged:
     """Plain data whose tensors' contents are on their way."""
 
-    def __init__(self, state: dict[str, Any], fill: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, state: RankState, fill: Callable[[], None] = lambda: None) -> None:
         self.state, self._fill = state, fill
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> RankState:
         """Once, after the device has made the copies, and in the order of staging: states may share their entries."""
         self._fill()
         return self.state
 
 
 class Staging:
+    """Owns the pinned memory that the copies go into."""
+
     def __init__(self, queue: DeviceQueue) -> None:
         self._queue = queue
         # Used again and never freed: freeing pinned memory after the context has broken ends the process.
         self._free: list[torch.Tensor] = []
         self._all: list[torch.Tensor] = []
 
-    def stage(self, capture: Callable[[], dict[str, Any]]) -> Staged:
+    def stage(self, capture: Callable[[], RankState]) -> Staged:
         if not self._queue.runs_behind:
             return Staged(capture())
         noted: dict[torch.dtype, list[tuple[torch.Tensor, bytearray]]] = {}

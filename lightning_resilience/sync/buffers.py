@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,8 @@ from torch.distributed import ReduceOp, get_rank
 
 from lightning_resilience._compat.torch_private import own_buffers
 from lightning_resilience._util.console import say
-from lightning_resilience._util.serialization import fingerprints, is_ordinary
+from lightning_resilience._util.serialization import StateDict, fingerprints, is_ordinary
+from lightning_resilience.state.source import StateSource
 from lightning_resilience.sync import buffer_transfer as transfer
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy
 
@@ -52,7 +52,11 @@ def _only_records_statistics(module: nn.Module) -> bool:
     return is_torchs and all(own_buffers(module).get(name) is not None for name in _STATISTICS)
 
 
-class BufferSyncer:
+class BufferSyncer(StateSource):
+    """One model's, from the strategy's set-up to its teardown."""
+
+    key, needs_end_of_step = "buffer sync", False
+
     def __init__(
         self, model: nn.Module, policy: NamedPolicy | BufferSync, ignored: Collection[str], device: torch.device
     ) -> None:
@@ -70,11 +74,11 @@ class BufferSyncer:
         if policy == "auto":
             self._memory.contents = self._fingerprints(self._names)
 
-    def state(self) -> dict[str, Any]:
+    def capture(self) -> StateDict:
         return vars(self._memory) | {"changing": self._memory.changing[:], "contents": dict(self._memory.contents)}
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        self._memory = _Memory(**state)
+    def restore(self, state: StateDict | None, *, own: bool) -> None:
+        self._memory = _Memory(**state) if state else self._memory
 
     def before_training_step(self, batch_size: int | None) -> None:
         memory, policy = self._memory, self._policy

@@ -13,6 +13,8 @@ _NAMES_KEPT = 128
 
 @dataclass
 class _Stream:
+    """The keys that one hook has reduced."""
+
     count: int = 0
     checksum: int = 0
     names: deque[str] = field(default_factory=lambda: deque(maxlen=_NAMES_KEPT))

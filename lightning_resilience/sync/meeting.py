@@ -37,6 +37,8 @@ def meet(group: RankGroup, name: str, seconds: float, note: Any = None) -> dict[
 
 
 class _Meeting:
+    """One rank's wait at one barrier."""
+
     def __init__(self, group: RankGroup, name: str, seconds: float) -> None:
         self._group, self._control, self._name, self._seconds = group, group.control, name, seconds
         self._number = group.meetings + 1
@@ -107,9 +109,7 @@ class _Meeting:
             return None
         node, watched = control.node, self._group.watched
         if watched:
-            remote = (
-                [rank for rank in range(control.world_size) if rank not in node.processes] if control.rank == 0 else []
-            )
+            remote = control.remote_ranks if control.rank == 0 else []
             left = [*filter(node.finished, node.processes), *control.collect("left", remote)]
             if left:
                 return BarrierError(f"{self._name}: {name_ranks(left)} already left the Trainer call. {_EVERY_RANK}")

@@ -4,11 +4,13 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from lightning_resilience.comm.control_store import ControlStore, polls
+from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.waiting import polls
 
 _TIME_TO_READ = 5.0
 
@@ -16,6 +18,8 @@ _working_alone = ContextVar("working_alone", default=False)
 
 
 class RankGroup:
+    """All ranks, in a Trainer call or between two."""
+
     def __init__(self, control: ControlStore, *, watched: bool) -> None:
         self.control = control
         #: Whether a watchdog is there to notice a death.
@@ -29,10 +33,6 @@ class RankGroup:
         """False in a DataLoader worker, which inherits the object."""
         return self._process == os.getpid()
 
-    @property
-    def node_leader(self) -> int:
-        return min(self.control.node.processes)
-
     def note_done(self) -> None:
         """This rank has read all that it needs of the last meeting."""
         if self.control.store:
@@ -42,32 +42,25 @@ class RankGroup:
         """Rank 0's process may host the store, so it stays until the other hosts have read its last message."""
         control = self.control
         if control.rank == 0 and control.store and self.meetings and self.is_own:
-            remote = [rank for rank in range(control.world_size) if rank not in control.node.processes]
+            remote = control.remote_ranks
             for _ in polls(_TIME_TO_READ):
                 done = control.collect("done", remote)
                 if control.store.lost or all(json.loads(done.get(rank, b"0")) >= self.meetings for rank in remote):
                     return
 
 
-#: The group of the Trainer call that is being watched.
-in_call: RankGroup | None = None
-#: Finds the group at other times, given a name for the wait and its limit. Set by the layer that knows the launchers.
-find_outside_call: Callable[[str, float], RankGroup | None] | None = None
-
-
 def current(name: str, seconds: float) -> RankGroup | None:
     """None if there is nobody to wait for."""
     if is_alone():
         return None
-    if in_call is None:
-        assert find_outside_call is not None
-        return find_outside_call(name, seconds)
-    return in_call if in_call.control.world_size > 1 else None
+    if (group := PROCESS.group_in_call) is None:
+        return PROCESS.find_group(name, seconds)
+    return group if group.control.world_size > 1 else None
 
 
 def is_alone() -> bool:
     """Whether the running code is code that the other ranks don't run."""
-    if _working_alone.get() or (in_call is not None and not in_call.is_own):
+    if _working_alone.get() or ((group := PROCESS.group_in_call) and not group.is_own):
         return True
     # By the stack, so that it holds where no callback is watching too.
     callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from lightning_resilience.comm.waiting import wait_for_other_ranks
 from lightning_resilience.diagnosis.stacks import mark
@@ -67,7 +67,7 @@ def run_on_rank_zero(fn: Callable[..., T], /, *args: Any, per_node: bool = False
         if group is None:
             _work_alone(label, work)
             return results[0]
-        worker = group.node_leader if per_node else 0
+        worker = group.control.leader if per_node else 0
         # Two keys take turns: a slow rank may still be reading the last result.
         key = f"result-{group.meetings % 2}-{worker}"
         send = partial(_send, group, key, work, across_hosts=not per_node)
@@ -95,7 +95,7 @@ def rank_zero_first(fn: Callable[..., T], /, *args: Any, per_node: bool = False,
         if _replayed(label):
             pass
         elif group := rank_group.current(label, _time_limit()):
-            rank, leads = group.control.rank, group.control.rank == group.node_leader
+            rank, leads = group.control.rank, group.control.rank == group.control.leader
             turns = [leads] if per_node or group.control.store is None else [rank == 0, leads and rank != 0]
             for own_turn in turns:
                 _work_and_meet(group, label, work if own_turn else None)
@@ -138,7 +138,7 @@ def _time_limit() -> float:
 def _replayed(label: str) -> tuple[Any] | None:
     replayed = None if rank_group.is_alone() else head_start.replay(label)
     if replayed and isinstance(replayed[0], dict):
-        raise relay.decode_error(replayed[0], 0)
+        raise relay.decode_error(cast(relay.RelayedError, replayed[0]), 0)
     return replayed
 
 
@@ -170,7 +170,7 @@ def _work_and_meet(group: RankGroup, label: str, work: Callable[[], int | None] 
     for rank, other in sorted(notes.items()):
         if isinstance(other, dict):
             group.note_done()
-            raise relay.decode_error(other, rank)
+            raise relay.decode_error(cast(relay.RelayedError, other), rank)
     return notes
 
 

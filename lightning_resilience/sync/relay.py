@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections import Counter, OrderedDict
 from pathlib import Path, PurePath
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ _ADVICE = "Return plain data, tensors, arrays or paths. Write anything else to a
 
 
 class _Writer(pickle.Pickler):
+    """Pickles tensors, arrays and paths as plain data, and refuses other classes."""
+
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor | np.ndarray) and value.nbytes > LARGEST_RESULT:
             raise _too_large()
@@ -41,6 +43,8 @@ class _Writer(pickle.Pickler):
 
 
 class _Reader(serialization.PlainUnpickler):
+    """Turns that data back."""
+
     def persistent_load(self, reference: Any) -> Any:
         kind, contents = reference
         if kind in ("array", "scalar"):
@@ -71,13 +75,21 @@ def decode_result(data: bytes) -> Any:
     return _Reader(io.BytesIO(data)).load()
 
 
-def encode_error(error: BaseException) -> dict[str, Any]:
+class RelayedError(TypedDict):
+    """An exception as JSON data."""
+
+    classes: list[list[str]]
+    message: str
+    traceback: str
+
+
+def encode_error(error: BaseException) -> RelayedError:
     classes = [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__]
     text = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
     return {"classes": classes, "message": redact(str(error)[:_LONGEST_TEXT]), "traceback": redact(text)}
 
 
-def decode_error(record: dict[str, Any], rank: int) -> BaseException:
+def decode_error(record: RelayedError, rank: int) -> BaseException:
     """An error that the same `except` catches on every rank. Nothing is imported, and no constructor is run."""
     text = f"{record['message']}\n\nRank {rank} raised this:\n{record['traceback']}"
     members = {"__str__": lambda _: text, "__repr__": lambda _: repr(text), "relayed_from_rank": rank}

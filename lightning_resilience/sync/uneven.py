@@ -16,6 +16,8 @@ _UNKNOWN = -1
 
 
 class UnevenBatchesError(RuntimeError):
+    """The policy can't serve ranks with these numbers of batches."""
+
     restart_may_help = False
 
 

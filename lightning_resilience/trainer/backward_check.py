@@ -2,43 +2,43 @@
 
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience._compat import torch_private
-from lightning_resilience._util.patches import Patches
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.waiting import wait_for_other_ranks
 from lightning_resilience.diagnosis.source import line_of_fresh_tensor
 from lightning_resilience.diagnosis.stacks import mark
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.watch.collective_log import CollectiveLog, Origin
 
 
-class BackwardCheck:
+class BackwardCheck(LoopListener):
     """Such a rank's next all-reduce would pair up with the others' current one, and the weights would drift apart."""
 
-    def __init__(
-        self, trainer: Trainer, control: ControlStore, collective_log: CollectiveLog, patches: Patches
-    ) -> None:
-        self._trainer, self._control, self._collective_log = trainer, control, collective_log
-        patches.around(trainer.precision_plugin, "backward", self._backward)
+    order = Order.BACKWARD
 
-    def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, trainer: Trainer, control: ControlStore, collective_log: CollectiveLog) -> None:
+        self._trainer, self._control, self._collective_log = trainer, control, collective_log
+
+    @contextmanager
+    def backward(self, call: MethodCall) -> Iterator[None]:
         trainer = self._trainer
         ddp = trainer.strategy.model
         if isinstance(ddp, DistributedDataParallel) and ddp.require_backward_grad_sync:
-            self._collective_log.arrivals.note_backward(args[0])
+            self._collective_log.arrivals.note_backward(call.args[0])
         if not (isinstance(ddp, DistributedDataParallel) and torch_private.reduces_next_backward(ddp)):
-            return original(*args, **kwargs)
+            yield
+            return
         self._collective_log.note(Origin(trainer.global_step), ddp.process_group.group_name, "backward")
         before = torch_private.collectives_started()
-        result = original(*args, **kwargs)
+        yield
         if 0 < before == torch_private.collectives_started() and not ddp.static_graph:  # which reduces later
             self._wait_until_all_skip()
-        return result
 
     @mark("a skipped step")
     def _wait_until_all_skip(self) -> None:

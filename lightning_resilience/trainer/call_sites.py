@@ -2,18 +2,16 @@
 
 import functools
 import sys
-from collections.abc import Callable
-from functools import partial
 from types import FrameType
 from typing import Any, Literal, NamedTuple
-
-from lightning.pytorch import Trainer
 
 from lightning_resilience._util.patches import Patches
 from lightning_resilience.diagnosis.collectives import Cause
 from lightning_resilience.diagnosis.stacks import is_framework, is_installed
 from lightning_resilience.sync.key_order import KeyOrder
 from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.watch.collective_hooks import follow_collectives
 from lightning_resilience.watch.collective_log import CollectiveLog, Origin
 
@@ -41,6 +39,8 @@ def _role_in(file: str, function: str) -> _Role:
 
 
 class _Stack(NamedTuple):
+    """What a walk up to the Trainer has found."""
+
     #: The telling frames below the user's code, innermost first.
     called: dict[_Role, FrameType]
     lines: list[tuple[str, int, str]]
@@ -48,19 +48,22 @@ class _Stack(NamedTuple):
     checksum: int
 
 
-class CallSites:
+class CallSites(LoopListener):
+    """Gives each entry of the collective log its origin."""
+
+    order = Order.CALL_SITES
+
     def __init__(self, trainer: Trainer, collective_log: CollectiveLog, key_order: KeyOrder, patches: Patches) -> None:
         self._trainer, self._collective_log, self._key_order = trainer, collective_log, key_order
         follow_collectives(collective_log, self._locate_collective, patches)
-        epoch_loop = trainer.fit_loop.epoch_loop
-        for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-            patches.around(*internals.logging_seam(loop), partial(self._on_log, internals.results_of(loop)))
 
-    def _on_log(self, results: Any, original: Callable[..., None], key: str, *args: Any) -> None:
-        name = internals.logged_name(results[key])
+    def tear_down(self, call: MethodCall) -> None:
+        self._key_order.finish()
+
+    def log_value(self, call: MethodCall) -> None:
+        name = internals.logged_name(call.owner[call.args[0]])
         if name not in self._collective_log.logged_keys:
             self._collective_log.logged_keys[name] = _walk(sys._getframe()).lines
-        original(key, *args)
 
     def _locate_collective(self) -> Origin:
         stack = _walk(sys._getframe())

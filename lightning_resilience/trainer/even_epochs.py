@@ -1,14 +1,13 @@
 """Ends a training epoch on all ranks with the shortest."""
 
-from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torch.utils.data import IterableDataset
 
-from lightning_resilience._util.patches import Patches
 from lightning_resilience.sync.uneven import EpochEnd, UnevenPolicy
 from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.namespace import Trainer
 
 
 def has_true_length(trainer: Trainer) -> bool:
@@ -17,36 +16,40 @@ def has_true_length(trainer: Trainer) -> bool:
     return not any(isinstance(found, IterableDataset) for found in data_sets)
 
 
-class EvenEpochs:
+class EvenEpochs(LoopListener):
     """Sized loaders agree once per epoch. Others agree at each batch, from the one that Lightning has read ahead."""
 
-    def __init__(self, trainer: Trainer, policy: UnevenPolicy, patches: Patches) -> None:
+    order = Order.EPOCH_END
+
+    def __init__(self, trainer: Trainer, policy: UnevenPolicy) -> None:
         self._trainer = trainer
         self._end = EpochEnd(policy, trainer.strategy.root_device)
-        self._agreed_for: object = None
-        self._sized = False
-        patches.before(*internals.before_first_iterator(trainer), self._limit_loader)
-        patches.around(trainer.fit_loop.epoch_loop, "advance", self._advance)
+        self._has_agreed = self._sized = False
 
-    def _limit_loader(self) -> None:
+    def run_epoch(self, call: MethodCall) -> None:
+        self._has_agreed = False
+
+    def train_loader_built(self, call: MethodCall) -> None:
         """Before Lightning works out the validation interval, and the steps that schedulers are sized by."""
         if lengths := self._end.gather_lengths(internals.planned_train_batches(self._trainer)):
             internals.limit_train_batches(self._trainer, min(lengths))
 
-    def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        if internals.step_takes_iterator(fetcher):  # the user's step decides when to fetch
-            return original(fetcher)
-        iterators = internals.train_iterators(self._trainer)
-        if iterators is not self._agreed_for:
-            self._agreed_for = iterators
+    def train_batch(self, call: MethodCall) -> None:
+        if internals.step_takes_iterator(fetcher := call.args[0]):  # the user's step decides when to fetch
+            return
+        if not self._has_agreed:
+            self._has_agreed = True
             lengths = self._end.gather_lengths(fetcher.length)  # a batch sampler's can change with the epoch
             self._sized = lengths is not None and has_true_length(self._trainer)
             if lengths:
                 fetcher.length, fetcher.done = min(lengths), fetcher.fetched >= min(lengths)
-        original(fetcher if self._sized else _AgreeingFetcher(fetcher, self._end, self._trainer.fit_loop.batch_idx + 1))
+        if not self._sized:
+            call.args[0] = _AgreeingFetcher(fetcher, self._end, self._trainer.fit_loop.batch_idx + 1)
 
 
 class _AgreeingFetcher:
+    """Takes the place of Lightning's fetcher for one batch."""
+
     def __init__(self, fetcher: Any, end: EpochEnd, batches_done: int) -> None:
         self._fetcher, self._end, self._batches_done = fetcher, end, batches_done
 

@@ -1,9 +1,9 @@
 """Lets ranks evaluate different numbers of batches, or none, without dropping or adding a sample."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.distributed import ReduceOp
@@ -13,61 +13,58 @@ from lightning_resilience._compat import torch_private
 from lightning_resilience._util.patches import Patches
 from lightning_resilience.sync.buffer_transfer import from_all_ranks
 from lightning_resilience.trainer import even_values, internals
+from lightning_resilience.trainer.events import Around, LoopListener, MethodCall, Order
+from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.trainer.stand_in import leaving_no_trace
 from lightning_resilience.trainer.ways_to_save import is_sharded
 
 _BELOW_ANY_SIGNATURE = -(2**32)
 
 
-def even_evaluations(trainer: Trainer, patches: Patches) -> None:
-    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        _EvenEvaluation(trainer, loop, patches)
-    if seam := internals.validates_by_time(trainer):
-        device = trainer.strategy.root_device
-        patches.around(*seam, lambda decide, fetcher: bool(*from_all_ranks([decide(fetcher)], device, ReduceOp.MAX)))
-
-
-class _EvenEvaluation:
+class EvenEvaluations(LoopListener):
     """The ranks meet once at the end of each loader, also those that had no batch of it."""
 
-    def __init__(self, trainer: Trainer, loop: Any, patches: Patches) -> None:
-        self._trainer, self._loop, self._results = trainer, loop, internals.results_of(loop)
-        self._reduce_loader: Callable[[], None] = getattr(*internals.reduce_loader_metrics(loop))
-        self._sharded, self._step_name = (
-            is_sharded(trainer),
-            "test_step" if loop is trainer.test_loop else "validation_step",
-        )
-        self._begin()
+    order = Order.EVALUATIONS
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer, self._sharded = trainer, is_sharded(trainer)
+        self._step_name = "test_step" if trainer.state.fn == "test" else "validation_step"
+        self._in_step = self._is_reducing = False
         if self._sharded:
             patches.around(trainer.strategy, self._step_name, self._step_in_company)
-        patches.around(loop, "setup_data", self._set_up_data)
-        patches.before(loop, "on_run_start", self._begin)
-        patches.around(*internals.evaluation_step(loop), self._step)
-        patches.around(*internals.reduce_loader_metrics(loop), lambda original: None)
-        patches.around(*internals.logging_seam(loop), self._log)
-        patches.before(loop, "on_run_end", lambda: self._end_loaders_before(internals.evaluation_loaders_in_turn(loop)))
+        internals.agree_on_validation_by_time(trainer, lambda is_due: self._least([-is_due]) != [0], patches)
 
-    def _begin(self) -> None:
+    @contextmanager
+    def set_up_evaluation_loaders(self, call: MethodCall) -> Iterator[None]:
+        before = internals.evaluation_limits(call.owner)
+        with internals.allowing_empty_loaders(self._trainer):
+            yield
+        limits = internals.evaluation_limits(call.owner)
+        if limits is not before and limits and self._least([-any(limits)]) != [0] and not any(limits):
+            limits[0] = 1  # or this rank would skip the evaluation's hooks too
+
+    def start_evaluation(self, call: MethodCall) -> None:
+        self._loop, self._results = call.owner, internals.results_of(call.owner)
         self._loader = self._batches = 0
         self._has_stepped = self._in_step = False
         #: False once some rank is known to have run out of the current loader.
         self._together = True
         self._example: tuple[Any, ...] | None = None
 
-    def _set_up_data(self, original: Callable[[], None]) -> None:
-        before = internals.evaluation_limits(self._loop)
-        with internals.allowing_empty_loaders(self._trainer):
-            original()
-        limits = internals.evaluation_limits(self._loop)
-        if limits is not before and limits and self._least([-any(limits)]) != [0] and not any(limits):
-            limits[0] = 1  # or this rank would skip the evaluation's hooks too
-
-    def _step(self, original: Callable[..., None], batch: Any, index: int, loader: int, *rest: Any) -> None:
-        self._end_loaders_before(loader)
+    @contextmanager
+    def evaluate_batch(self, call: MethodCall) -> Iterator[None]:
+        self._end_loaders_before(call.args[2])
         self._batches += 1
         self._has_stepped = self._in_step = True
-        original(batch, index, loader, *rest)
+        yield
         self._in_step = False
+
+    def reduce_loader_values(self, call: MethodCall) -> None:
+        call.is_skipped = not self._is_reducing  # Lightning would not, on a rank that had no batch of the loader
+
+    def end_evaluation(self, call: MethodCall) -> None:
+        if call.owner is not self._trainer.predict_loop:
+            self._end_loaders_before(internals.evaluation_loaders_in_turn(call.owner))
 
     def _step_in_company(self, original: Callable[..., Any], /, *args: Any) -> Any:
         if self._in_step:
@@ -91,18 +88,14 @@ class _EvenEvaluation:
             with leaving_no_trace(self._trainer, self._results), internals.inside_hook(module, self._step_name):
                 getattr(self._trainer.strategy, self._step_name)(*self._example)
 
-    def _log(self, original: Callable[..., None], key: str, *args: Any) -> None:
+    def log_value(self, call: MethodCall) -> Around:
         """A value of one step is synced for as long as every rank has such a step."""
-        result = self._results[key]
-        if not (self._in_step and internals.is_synced_in_step(result)):
-            return original(key, *args)
+        if not (self._in_step and internals.is_synced_in_step(result := call.owner[call.args[0]])):
+            return None
         self._together = self._together and (
             self._sharded or self._least([1, _BELOW_ANY_SIGNATURE, _BELOW_ANY_SIGNATURE, 0])[0] == 1
         )
-        if self._together:
-            return original(key, *args)
-        with internals.without_sync(result):
-            original(key, *args)
+        return None if self._together else internals.without_sync(result)
 
     def _end_loaders_before(self, following: int) -> None:
         model = self._trainer.strategy.model
@@ -121,7 +114,9 @@ class _EvenEvaluation:
             if uneven:
                 even_values.even_out(self._trainer, self._results)
             if uneven or anyone_had_batches or self._loader == 0:
-                self._reduce_loader()
+                self._is_reducing = True
+                internals.reduce_loader_values(self._loop)
+                self._is_reducing = False
             self._loader, self._batches, self._together = self._loader + 1, 0, True
 
     def _least(self, values: list[int]) -> list[int]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.trainer.trainer_state import stateful_modules
 
 

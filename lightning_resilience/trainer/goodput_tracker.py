@@ -2,19 +2,23 @@
 
 import time
 from collections import Counter
-from contextlib import suppress
-
-from lightning.pytorch import Trainer
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from lightning_resilience._util.console import say
 from lightning_resilience.runs import goodput
 from lightning_resilience.runs.goodput import Attempt
 from lightning_resilience.runs.run_folder import RunFolder
 from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.namespace import Trainer
 
 
-class GoodputTracker:
+class GoodputTracker(LoopListener):
     """A run that was never interrupted logs nothing, so that its logs are those of stock Lightning."""
+
+    order = Order.GOODPUT
 
     def __init__(self, trainer: Trainer, folder: RunFolder, *, restarted: bool) -> None:
         self._trainer, self._folder = trainer, folder
@@ -26,6 +30,14 @@ class GoodputTracker:
     def useful_seconds(self) -> float:
         return self._current.useful + time.time() - self._current.began
 
+    def run_fit(self, call: MethodCall) -> None:
+        self.begin_training(0.0)
+
+    @contextmanager
+    def end_epoch(self, call: MethodCall) -> Iterator[None]:
+        yield
+        self.log()
+
     def begin_training(self, useful_seconds: float) -> None:
         folder = self._folder
         self._current = Attempt(time.time(), self._trainer.global_step, wall=useful_seconds, useful=useful_seconds)
@@ -35,7 +47,7 @@ class GoodputTracker:
         if earlier:
             holder = folder.lease.previous if folder.lease else None
             self._current = goodput.next_attempt(
-                earlier[-1], self._current, folder.incidents(), holder, self._job_began
+                earlier[-1], self._current, folder.incidents(), holder and (holder.time, holder.step), self._job_began
             )
         self.attempts = [*earlier, self._current]
         with suppress(OSError):  # a save will tell of that
@@ -44,14 +56,14 @@ class GoodputTracker:
 
     def log(self) -> None:
         if len(self.attempts) > 1:
-            figures = {
+            figures: Any = {
                 f"resilience/{name}": value for name, value in goodput.figures(self.attempts, time.time()).items()
             }
             for logger in self._trainer.loggers:
-                logger.log_metrics(figures, step=internals.loop_extras(self._trainer)["batches_that_stepped"])
+                logger.log_metrics(metrics=figures, step=internals.loop_extras(self._trainer)[0])
                 logger.save()
 
-    def end_training(self) -> None:
+    def sum_up(self) -> None:
         self.log()
         if not self.attempts:
             return

@@ -1,12 +1,11 @@
 """Goes on to the longest rank's last batch. A rank that has run out takes part in each step with no gradient."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -16,6 +15,8 @@ from lightning_resilience.sync.buffer_transfer import from_all_ranks, send
 from lightning_resilience.sync.uneven import EpochEnd, UnevenBatchesError
 from lightning_resilience.trainer import even_values, internals
 from lightning_resilience.trainer.even_epochs import has_true_length
+from lightning_resilience.trainer.events import Around, LoopListener, MethodCall, Order
+from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.trainer.stand_in import leaving_no_trace
 from lightning_resilience.trainer.ways_to_save import is_sharded
 from lightning_resilience.watch.collective_log import CollectiveLog, Origin
@@ -29,8 +30,10 @@ def _without_samples(data: Any) -> Any:
     )
 
 
-class JoinedEpochs:
+class JoinedEpochs(LoopListener):
     """An idle rank runs the whole loop but `training_step`, so its hooks, optimizer and schedulers stay in step."""
+
+    order = Order.EPOCH_END
 
     def __init__(
         self, trainer: Trainer, collective_log: CollectiveLog, on_idle: Callable[[], None], patches: Patches
@@ -38,7 +41,7 @@ class JoinedEpochs:
         self._trainer, self._on_idle = trainer, on_idle
         self._end = EpochEnd("join", trainer.strategy.root_device)
         self._results = internals.results_of(trainer.fit_loop.epoch_loop)
-        self._agreed_for: object = None
+        self._has_agreed = False
         self._longest: int | None = None
         self._lengths: list[int] | None = None
         #: The ranks that have a batch in this step.
@@ -49,16 +52,8 @@ class JoinedEpochs:
         #: A batch and a step's output from an active rank, for the idle ranks' hooks.
         self._examples: dict[str, Any] = {}
         self.done = False
-        strategy, epoch_loop = trainer.strategy, trainer.fit_loop.epoch_loop
-        patches.around(trainer.fit_loop, "setup_data", self._set_up_data)
-        patches.before(*internals.before_first_iterator(trainer), self._plan)
-        patches.around(epoch_loop, "advance", self._advance)
-        patches.around(strategy, "batch_to_device", self._to_device)
-        patches.around(strategy, "training_step", self._training_step)
-        patches.around(strategy, "backward", self._backward)
-        patches.around(*internals.logging_seam(epoch_loop), self._log)
-        patches.before(trainer.fit_loop, "on_advance_end", self._end_epoch)
-        patches.before(epoch_loop.val_loop, "on_run_start", self._share_frozen_weights)
+        patches.around(trainer.strategy, "training_step", self._training_step)
+        patches.around(trainer.strategy, "backward", self._backward)
         collective_log.listeners.append(self._check_collective)
 
     @property
@@ -69,32 +64,33 @@ class JoinedEpochs:
     def _anyone_is_idle(self) -> bool:
         return len(self._active) < self._trainer.world_size
 
-    def _set_up_data(self, original: Callable[[], None]) -> None:
-        patches = Patches()
-        patches.around(*internals.measured_train_batches(self._trainer), lambda *_: self._longest)
-        try:
-            with internals.allowing_empty_loaders(self._trainer):
-                original()
-        finally:
-            patches.undo()
+    @contextmanager
+    def set_up_train_loader(self, call: MethodCall) -> Iterator[None]:
+        with Patches() as patches, internals.allowing_empty_loaders(self._trainer):
+            internals.claim_train_batches(self._trainer, lambda: self._longest, patches)
+            yield
 
-    def _plan(self) -> None:
+    def train_loader_built(self, call: MethodCall) -> None:
         """Before Lightning works out the validation interval, and the steps that schedulers are sized by."""
         lengths = self._end.gather_lengths(internals.planned_train_batches(self._trainer))
         self._longest = max(lengths) if lengths else None
 
-    def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        iterators = internals.train_iterators(self._trainer)
-        if iterators is not self._agreed_for:
-            self._agreed_for, self._fetcher, self._examples = iterators, fetcher, {}
+    def run_epoch(self, call: MethodCall) -> None:
+        self._has_agreed = False
+
+    @contextmanager
+    def train_batch(self, call: MethodCall) -> Iterator[None]:
+        fetcher = call.args[0]
+        if not self._has_agreed:
+            self._has_agreed, self._fetcher, self._examples = True, fetcher, {}
             lengths = self._end.gather_lengths(fetcher.length)
             self._lengths = lengths if has_true_length(self._trainer) else None
             self._uneven = self._lengths is not None and len(set(self._lengths)) > 1
             if self._uneven:
                 self._check_model()
-        self._in_batch = True
+        self._in_batch, call.args[0] = True, fetcher if internals.step_takes_iterator(fetcher) else self
         try:
-            original(fetcher if internals.step_takes_iterator(fetcher) else self)
+            yield
         finally:
             self._in_batch = False
 
@@ -127,12 +123,11 @@ class JoinedEpochs:
             own = make() if source == self._trainer.global_rank else None
             self._examples[name] = self._trainer.strategy.broadcast(own, source)
 
-    def _to_device(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        batch = original(*args, **kwargs)
-        if not (self._trainer.training and self._is_idle):
-            return batch
-        self._examples["on device"] = batch
-        return _without_samples(batch)
+    @contextmanager
+    def move_batch(self, call: MethodCall) -> Iterator[None]:
+        yield
+        if self._trainer.training and self._is_idle:
+            self._examples["on device"], call.result = call.result, _without_samples(call.result)
 
     def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         stand_in = Patches()
@@ -169,15 +164,14 @@ class JoinedEpochs:
         scaled = loss * (self._trainer.world_size / len(self._active)) if self._anyone_is_idle else loss
         return original(scaled, *args, **kwargs)
 
-    def _log(self, original: Callable[..., None], key: str, *args: Any) -> None:
-        result = self._results[key]
+    def log_value(self, call: MethodCall) -> Around:
+        if call.owner is not self._results:
+            return None
+        result = self._results[call.args[0]]
         if self._in_step and self._anyone_is_idle and internals.is_synced_in_step(result):
-            self._unsynced.append(key)
-            with internals.without_sync(result):
-                return original(key, *args)
-        in_idle_batch = self._is_idle and self._in_batch
-        with internals.without_effect_on_epoch(result) if in_idle_batch else nullcontext():
-            original(key, *args)
+            self._unsynced.append(call.args[0])
+            return internals.without_sync(result)
+        return internals.without_effect_on_epoch(result) if self._is_idle and self._in_batch else None
 
     def _sync_step_values(self) -> None:
         """Schedulers and callbacks may monitor them, and must decide alike on all ranks."""
@@ -190,14 +184,14 @@ class JoinedEpochs:
             values = [found[key][1] for found in gathered if key in found]
             internals.set_step_value(trainer, self._results, key, recipe, values)
 
-    def _share_frozen_weights(self) -> None:
-        """`training_step` may have changed them, as it does an EMA teacher's, but only on the ranks that ran it."""
+    def start_evaluation(self, call: MethodCall) -> None:
+        """`training_step` may have changed frozen weights, as it does an EMA teacher's, on the ranks that ran it."""
         if self._anyone_is_idle and not is_sharded(self._trainer):
             frozen = [weight for weight in self._trainer.lightning_module.parameters() if not weight.requires_grad]
             send([weight for weight in frozen if is_ordinary(weight) and weight.numel()], self._active[0])
 
-    def _end_epoch(self) -> None:
-        self._share_frozen_weights()
+    def end_epoch(self, call: MethodCall) -> None:
+        self.start_evaluation(call)
         even_values.even_out(self._trainer, self._results)
 
     def _check_model(self) -> None:

@@ -2,12 +2,11 @@
 
 import itertools
 import sys
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from tqdm import tqdm
 
 from lightning_resilience._compat import torch_private
@@ -15,7 +14,9 @@ from lightning_resilience._compat.torch_needs import SKIPPING_BATCHES
 from lightning_resilience._util.patches import Patches
 from lightning_resilience.state import loader_states, rng
 from lightning_resilience.state.data_position import Milestones
+from lightning_resilience.state.snapshot import LoopState
 from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.watch.phases import Phases
 
 
@@ -29,7 +30,7 @@ class LoaderPosition:
         #: Why the batches from here on may not be those of an unbroken run.
         self.differences: list[str] = []
 
-    def move(self, loop: Mapping[str, Any], states: Sequence[Any] | None) -> None:
+    def move(self, loop: LoopState, states: Sequence[Any] | None) -> None:
         batches, early = loop["batches_drawn"], loop["iterated_early"]
         is_over = self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
         if not early and any(map(torch_private.has_live_workers, self._loaders)):
@@ -66,7 +67,7 @@ class LoaderPosition:
         self._milestones.reach("draw")
         for loader, iterator in zip(self._loaders, internals.train_iterators(self._trainer).iterators, strict=True):
             # A generator takes the state up only when it runs, and must not do so in the next epoch.
-            if internals.length_of(loader) == batches and not loader_states.remembers_restore(loader):
+            if internals.length_of(self._trainer, loader) == batches and not loader_states.remembers_restore(loader):
                 next(iterator, None)
         internals.count_skipped_batches(self._trainer, batches)
         if batches:  # it also starts its real iterator only then, which the unbroken run did at the first batch
@@ -74,22 +75,19 @@ class LoaderPosition:
             iterators[:] = [self._starting_as_before(it) if isinstance(it, Generator) else it for it in iterators]
 
     def _starting_as_before(self, batches: Iterator[Any]) -> Iterator[Any]:
-        patches = Patches()
-        torch_private.around_iterators_start(self._as_at_first_draw, patches)
-        try:
+        with Patches() as patches:
+            torch_private.around_iterators_start(self._as_at_first_draw, patches)
             first = list(itertools.islice(batches, 1))
-        finally:
-            patches.undo()
         yield from itertools.chain(first, batches)
 
     @contextmanager
     def _as_at_first_draw(self) -> Iterator[None]:
-        now = self._milestones.capture()
-        self._milestones.restore(self._milestones.recorded["draw"])
+        now = self._milestones.random_state()
+        self._milestones.set_random_state(self._milestones.recorded["draw"])
         try:
             yield
         finally:
-            self._milestones.restore(now)
+            self._milestones.set_random_state(now)
 
     def _can_skip(self) -> bool:
         if not SKIPPING_BATCHES.are_met or (any(self._has_workers) and (self._replay or self._milestones.cycles)):
@@ -98,13 +96,10 @@ class LoaderPosition:
 
     def _by_index(self, batches: int, early: bool) -> None:
         with_workers = [loader for loader, has in zip(self._loaders, self._has_workers, strict=True) if has]
-        patches = Patches()
-        try:
+        with Patches() as patches:
             torch_private.skip_first_indices(with_workers, batches, patches)  # workers begin to load at once
             if with_workers or not early:
                 self._iterate(early)
-        finally:
-            patches.undo()
         self._milestones.reach("draw")
         for index in range(batches):
             if index in self._milestones.cycles:  # a shorter loader begins anew

@@ -1,31 +1,24 @@
 """Has a resumed run's loggers go on where the snapshot was taken, with no row lost or written twice."""
 
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-
 from lightning_resilience._util.patches import Patches
-from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience._util.serialization import StateDict
+from lightning_resilience.runs.run_folder import LoggerRecord, RunFolder
+from lightning_resilience.state.source import StateSource
 from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.namespace import Trainer, lightning_classes
 
 
-def allow_config_to_be_saved_again(trainer: Trainer) -> None:
-    """`LightningCLI` refuses a folder that has a config file, which a run that goes on has put there itself."""
-    if cli := sys.modules.get(Trainer.__module__.replace("trainer.trainer", "cli")):
-        for callback in internals.callbacks(trainer):
-            if isinstance(callback, cli.SaveConfigCallback):
-                callback.overwrite = True
-
-
-class LoggerResume:
+class LoggerResume(StateSource):
     """Every rank notes the Trainer's rows, since rank 0 may die in a step that the others finish and save."""
+
+    key, needs_end_of_step = "log", False
 
     def __init__(self, trainer: Trainer, folder: RunFolder, patches: Patches) -> None:
         self._trainer, self._folder, self._patches = trainer, folder, patches
@@ -38,15 +31,17 @@ class LoggerResume:
         self._count = 0
         self._latest: list[tuple[dict[str, float], int | None]] = []
         self._muted = self._from_trainer = self._unsaved = False
+        self._muting = Patches()
+        patches.on_undo(self.unmute)
         for index, logger in enumerate(self._loggers):
             patches.around(logger, "log_metrics", partial(self._on_row, index))
-        patches.around(*internals.trainers_logging(trainer), self._on_trainers_row)
+        patches.around(internals.logger_connector(trainer), "log_metrics", self._on_trainers_row)
 
-    def open(self, recorded: list[dict[str, Any]], *, restarted: bool, resumes: bool) -> None:
+    def open(self, recorded: Sequence[LoggerRecord], *, restarted: bool, resumes: bool) -> None:
         """Just before Lightning opens the loggers itself. `recorded` is what the run's record says of them."""
-        entries, unmatched = [], recorded[:]
+        entries, unmatched = [], list(recorded)
         for index, logger in enumerate(self._loggers):
-            known = next((entry for entry in unmatched if entry["kind"] == type(logger).__name__), {})
+            known = next((entry for entry in unmatched if entry["kind"] == type(logger).__name__), LoggerRecord())
             if known:
                 unmatched.remove(known)
                 self._rows[index] = known["rows"]
@@ -57,26 +52,27 @@ class LoggerResume:
         if self._trainer.is_global_zero and entries != recorded:
             with suppress(OSError):
                 self._folder.update(upload=True, loggers=entries)
+        if resumes:  # `setup` and `on_fit_start` run a second time
+            self.mute()
 
-    def _continue(self, logger: Any, known: dict[str, Any], restarted: bool) -> None:
+    def _continue(self, logger: Any, known: LoggerRecord, restarted: bool) -> None:
         """A `ModelCheckpoint` whose folder the script took from `logger.log_dir` moves back along with it."""
         before = internals.folder_of(logger)
         internals.continue_run(logger, known, restarted=restarted)
         for callback in self._trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint) and before and Path(callback.dirpath or "").is_relative_to(before):
-                callback.dirpath = str(
-                    Path(internals.folder_of(logger), Path(callback.dirpath or "").relative_to(before))
-                )
+            folder = Path(getattr(callback, "dirpath", None) or "")
+            if "ModelCheckpoint" in lightning_classes(callback) and before and folder.is_relative_to(before):
+                vars(callback)["dirpath"] = str(Path(internals.folder_of(logger), folder.relative_to(before)))
 
-    def _open_logger(self, index: int, known: dict[str, Any], resumes: bool) -> dict[str, Any]:
+    def _open_logger(self, index: int, known: LoggerRecord, resumes: bool) -> LoggerRecord:
         logger = self._loggers[index]
-        identity = internals.identity_of(logger) or {"id": None}
+        identity = internals.identity_of(logger) or LoggerRecord(id=None)
         continued = identity.items() <= known.items() and not internals.is_anothers(known)
         internals.open_files(logger, self._folder.path / f".rows-{index}.csv", self._patches, continued=continued)
         if not continued:
             self._rows[index] = internals.rows_written(logger)
-            entry = {"kind": type(logger).__name__, **identity, "rows": self._rows[index], "time": time.time()}
-            return entry | {"mark": internals.mark_folder(logger)}
+            kind, mark = type(logger).__name__, internals.mark_folder(logger)
+            return identity | {"kind": kind, "rows": self._rows[index], "time": time.time(), "mark": mark}
         self._continued.add(index)
         if resumes:
             internals.skip_placeholder_metric(logger, self._patches)
@@ -91,48 +87,35 @@ class LoggerResume:
         finally:
             self._from_trainer = False
 
-    def _on_row(
-        self, index: int, original: Callable[..., None], /, metrics: Mapping[str, float], *args: Any, **kwargs: Any
-    ) -> None:
+    def _on_row(self, index: int, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         if self._muted:
             return
-        original(metrics, *args, **kwargs)
+        original(*args, **kwargs)
         self._rows[index] += 1
         self._unsaved = self._unsaved or not self._from_trainer  # the Trainer saves its own at once
-        if self._from_trainer and index == 0:
+        if self._from_trainer and index == 0 and "metrics" in kwargs:
             self._count += 1
-            self._latest = [
-                *self._latest[-1:],
-                ({name: value for name, value in metrics.items() if type(value) in (int, float)}, kwargs.get("step")),
-            ]
+            row = {name: value for name, value in kwargs["metrics"].items() if type(value) in (int, float)}
+            self._latest = [*self._latest[-1:], (row, kwargs.get("step"))]
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> StateDict:
         if self._unsaved:
             self._unsaved = False
             for logger in self._loggers:
                 logger.save()
         return {"rows": self._rows[:], "time": time.time(), "count": self._count, "latest": self._latest}
 
-    @contextmanager
-    def muted(self) -> Iterator[None]:
-        """For hooks that run a second time."""
-        self._muted, direct = True, Patches()
+    def mute(self) -> Patches:
+        """For hooks that run a second time. It lasts until the result is undone."""
+        self._muting.replace(self, "_muted", True)
         for logger in self._loggers:
-            internals.mute_writer(logger, direct)
-        try:
-            yield
-        finally:
-            self._muted = False
-            direct.undo()
+            internals.mute_writer(logger, self._muting)
+        return self._muting
 
-    def mute_until(self, seam: tuple[object, str]) -> None:
-        """`setup` and `on_fit_start` run a second time too."""
-        muting = ExitStack()
-        muting.enter_context(self.muted())
-        self._patches.before(*seam, muting.close)
-        self._patches.on_undo(muting.close)
+    def unmute(self) -> None:
+        self._muting.undo()
 
-    def restore(self, own: Mapping[str, Any], savers: Mapping[str, Any]) -> None:
+    def take_up(self, own: Mapping[str, Any], savers: Mapping[str, Any]) -> None:
         """`own` lags behind the state of the rank that saved if this one died before the end of the step."""
         if len(own["rows"]) != len(self._loggers):
             return
@@ -145,5 +128,5 @@ class LoggerResume:
         missed = savers["count"] - own["count"]
         for metrics, step in savers["latest"][-missed:] if missed > 0 else ():
             for logger in self._loggers:
-                logger.log_metrics(metrics, step=step)
+                logger.log_metrics(metrics=metrics, step=step)
         self._count = savers["count"]

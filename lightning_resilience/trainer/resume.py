@@ -5,102 +5,58 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 
-from lightning_resilience._compat import torch_private
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import say
 from lightning_resilience._util.patches import Patches
-from lightning_resilience.checkpoint.saved_state import SavedState
 from lightning_resilience.state import loader_states
 from lightning_resilience.state.data_position import samples_per_batch
+from lightning_resilience.state.snapshot import LoopState
 from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.checkpoint_loader import CheckpointLoader
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
 from lightning_resilience.trainer.loader_position import LoaderPosition
-from lightning_resilience.trainer.recorder import Recorder
+from lightning_resilience.trainer.namespace import Trainer, lightning_classes
+from lightning_resilience.trainer.parts import CallParts
+from lightning_resilience.trainer.step_recorder import StepRecorder
 from lightning_resilience.trainer.trainer_state import TrainerState
-from lightning_resilience.watch.phases import Phases
 
-_FINDERS = (BatchSizeFinder, LearningRateFinder)
 # Ranks that were not stopped yet may write for a moment after our save.
 _WRITES_AFTER_SAVE = 5.0
 
 
-class Resume:
-    def __init__(
-        self,
-        trainer: Trainer,
-        path: Path,
-        phases: Phases,
-        patches: Patches,
-        *,
-        shown: str,
-        restarted: bool,
-        replay: bool,
-    ) -> None:
-        self._trainer, self._path, self._phases, self._restarted = trainer, path, phases, restarted
-        self._shown, self._replay = shown, replay
-        self._saved: SavedState
+class Resume(LoopListener):
+    """Takes the place of the fit loop's `run`, whose own way to resume skips or repeats parts of an epoch."""
+
+    order = Order.RESUME
+
+    def __init__(self, parts: CallParts, loader: CheckpointLoader, state: TrainerState, steps: StepRecorder) -> None:
+        self._parts, self._trainer, self._state, self._steps = parts, parts.trainer, state, steps
+        self._saved, self._path, self._shown = loader.saved, loader.path, loader.shown
         self._differences: list[str] = []
-        self._patches = patches
-        # A finder trains at the start of `fit` and then restores a checkpoint of its own, so ours must come after it.
-        self._loads_late = any(isinstance(callback, _FINDERS) for callback in internals.callbacks(trainer))
-        if not self._loads_late:
-            patches.around(*internals.load_checkpoint(trainer), self._load_in_place_of_users)
+        self._is_in_mid_epoch, self._no_reset = False, Patches()
 
-    def _load_in_place_of_users(self, original: Callable[..., None], /, *users_choice: Any) -> None:
-        """Our checkpoint is later than any `ckpt_path` of the same run."""
-        with self._loading():
-            original(str(self._path), **internals.TRUSTED)
-        self._read(internals.loaded_checkpoint(self._trainer))
-
-    def finish_loading(self) -> None:
-        if self._loads_late:
-            with self._loading():
-                checkpoint = internals.restore_everything(self._trainer, str(self._path))
-            self._read(checkpoint)
-        if self._trainer.global_step != self._step:
-            raise RuntimeError(
-                f"{self._path} is of step {self._step}, but a hook has since put the Trainer at step "
-                f"{self._trainer.global_step}. Start afresh with ResilienceCallback(resume=False)."
-            )
-
-    def _read(self, checkpoint: dict[str, Any]) -> None:
-        self._saved, self._step = SavedState.read(checkpoint, self._path), checkpoint["global_step"]
-
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise RuntimeError(
-                f"The run's checkpoint {self._path} can't be loaded: {error}\nDelete that file to go back to the one "
-                "before it, or start afresh with ResilienceCallback(resume=False)."
-            ) from error
-
-    def run(self, recorder: Recorder, original: Callable[[], None]) -> None:
-        """Takes the place of the fit loop's `run`, whose own way to resume skips or repeats parts of an epoch."""
-        trainer, saved, state = self._trainer, self._saved, recorder.state
-        fit_loop = trainer.fit_loop
+    def run_fit(self, call: MethodCall) -> None:
+        call.is_skipped, fit_loop = True, call.owner
+        trainer, saved, state, loaders = self._trainer, self._saved, self._state, self._state.loaders
         own = trainer.global_rank in saved.ranks and saved.world_size == trainer.world_size
         local = serialization.loads(saved.ranks.get(trainer.global_rank) or saved.ranks[min(saved.ranks)])
         loop = saved.loop
         self._compare_optimizers(state)
-        state.gradient_order, state.iterated_early = loop["gradient_order"], loop["iterated_early"]
+        state.gradient_order.names, loaders.iterated_early = loop["gradient_order"], loop["iterated_early"]
         state.changes.recall(loop["changing"])
-        state.milestones.recorded = local["milestones"] if own else {}
-        state.milestones.replaying = True
+        loaders.milestones.recorded = local["milestones"] if own else {}
+        loaders.milestones.replaying = True
         internals.forget_restart(trainer)
 
         # The hooks at the start of training and of the epoch run again, because they set things that no checkpoint
         # holds. What they do to the things that it does hold is then undone.
-        small, progress = state.capture_small(), state.progress.capture()
+        hooks, progress = state.capture_hooks(), state.progress.capture()
         weights = serialization.fingerprints(state.local_weights())
-        with state.logger_resume.muted(), self._keeping_parameter_groups():
+        with state.loggers.mute(), self._keeping_parameter_groups():
             with self._as_of_epoch(loop["train_loader_epoch"]):
                 fit_loop.setup_data()
             fit_loop.reset()
@@ -111,37 +67,36 @@ class Resume:
                 fit_loop.on_advance_start()
         state.progress.restore(progress)
         loop = self._fit_to_world_size(loop)
-        state.fetch_offset = loop["fetch_offset"]
+        loaders.fetch_offset = loop["fetch_offset"]
         if serialization.fingerprints(state.local_weights()) != weights:
             internals.reload_weights(trainer, str(self._path))
-        state.restore_small(small)
+        state.restore_hooks(hooks)
         if changed := state.modes.restore(loop["modes"]):
             self._differences.append(f"the model's parameters are not those that were saved ({min(changed)})")
-        if own and local["initial seed"] != state.initial_seed:
-            self._differences.append(
-                "the script sets no seed, so a split or anything else that it draws before fit differs"
-            )
         self._overwrite_lost_attempts_files(since=loop["time"])
         trainer.should_stop = loop["should_stop"]
 
         if saved.moment != "finished":
-            self._phases.enter("resume")
-            self._lay_out_buckets(recorder)
-            position = LoaderPosition(trainer, state.milestones, self._phases, replay=self._replay)
-            state.restored_states = local["loaders"] if own else None
-            position.move(loop, state.restored_states)
+            self._parts.phases.enter("resume")
+            if not state.gradient_order.lay_out_buckets() and saved.world_size == trainer.world_size:
+                self._differences.append("DDP sums the first step's gradients in another order")
+            position = LoaderPosition(
+                trainer, loaders.milestones, self._parts.phases, replay=self._parts.settings.replay_batches
+            )
+            loaders.restored_states = local["loaders"] if own else None
+            position.move(loop, loaders.restored_states)
             self._differences += position.differences
         if state.ddp is not None:
             state.ddp.require_forward_param_sync = loop["syncs_buffers_next"]
-        state.milestones.replaying = False
+        loaders.milestones.replaying = False
         if (saved.world_size > 1) != (trainer.world_size > 1) and not fit_loop.epoch_loop.batch_progress.is_last_batch:
             local["logged values"] = {}  # `sync_dist` means something else now, and Lightning refuses the change
-        state.restore_local(local, own=own)
-        self._announce(local["left out"])
+        self._differences += state.restore_own(local, own=own)
+        self._announce()
         if saved.moment != "finished":
-            state.logger_resume.restore(local["log"], serialization.loads(saved.ranks[loop["saver"]])["log"])
+            state.loggers.take_up(local["log"], serialization.loads(saved.ranks[loop["saver"]])["log"])
             state.goodput.begin_training(loop["useful_seconds"])
-            self._train_on(recorder)
+            self._train_on()
         fit_loop.on_run_end()
 
     def _overwrite_lost_attempts_files(self, since: float) -> None:
@@ -154,26 +109,25 @@ class Resume:
             return original(path, trainer) and not trainer.strategy.broadcast(is_ours)
 
         for callback in internals.callbacks(self._trainer):
-            if isinstance(callback, ModelCheckpoint):
-                self._patches.around(callback, "file_exists", exists)
+            if "ModelCheckpoint" in lightning_classes(callback):
+                self._parts.patches.around(callback, "file_exists", exists)
 
-    def _train_on(self, recorder: Recorder) -> None:
-        fit_loop = self._trainer.fit_loop
-        epoch_loop = fit_loop.epoch_loop
-        once = Patches()
-
-        def continue_epoch(original: object, fetcher: Any) -> None:
-            once.undo()
+    def start_iterator(self, call: MethodCall) -> None:
+        if self._is_in_mid_epoch:
+            call.is_skipped, self._is_in_mid_epoch = True, False
+            self._no_reset.undo()
             internals.profile_fetches(self._trainer)
-            recorder.continue_epoch(self._saved.moment)
+            self._steps.continue_epoch(self._saved.moment)
             if self._saved.moment == "after_batch":
-                epoch_loop.on_advance_end(fetcher)  # validation, if it is due
+                call.owner.on_advance_end(*call.args)  # validation, if it is due
 
-        once.around(epoch_loop, "reset", lambda original: None)
-        once.around(epoch_loop, "on_run_start", continue_epoch)
-        with suppress(StopIteration):
-            if 0 <= (fit_loop.max_epochs or 0) <= self._trainer.current_epoch:  # the user has shortened the run
-                return once.undo()
+    def _train_on(self) -> None:
+        fit_loop = self._trainer.fit_loop
+        if 0 <= (fit_loop.max_epochs or 0) <= self._trainer.current_epoch:  # the user has shortened the run
+            return
+        with suppress(StopIteration), self._no_reset:
+            self._is_in_mid_epoch = True
+            self._no_reset.around(fit_loop.epoch_loop, "reset", lambda original: None)
             fit_loop.advance()
             fit_loop.on_advance_end()
             loader_states.forget_restore(internals.train_loaders(self._trainer))
@@ -182,7 +136,7 @@ class Resume:
                 fit_loop.advance()
                 fit_loop.on_advance_end()
 
-    def _fit_to_world_size(self, loop: dict[str, Any]) -> dict[str, Any]:
+    def _fit_to_world_size(self, loop: LoopState) -> LoopState:
         """On another number of ranks, the same share of the epoch is another number of batches. None is skipped."""
         trainer, saved = self._trainer, self._saved
         if saved.world_size == trainer.world_size:
@@ -198,7 +152,7 @@ class Resume:
             drawn = 0
             self._differences[-1] += ", so the epoch begins again" * bool(loop["batches_drawn"])
         vars(progress.current).update(dict.fromkeys(vars(progress.current), drawn))
-        return loop | {"batches_drawn": drawn, "fetch_offset": 0}
+        return {**loop, "batches_drawn": drawn, "fetch_offset": 0}
 
     def _compare_optimizers(self, state: TrainerState) -> None:
         given, state.optimizer_settings = state.optimizer_settings, self._saved.loop["optimizer_settings"]
@@ -215,8 +169,7 @@ class Resume:
                 "To use the new ones, start afresh with ResilienceCallback(resume=False)."
             )
 
-    @contextmanager
-    def _keeping_parameter_groups(self) -> Iterator[None]:
+    def _keeping_parameter_groups(self) -> Patches:
         """A hook that runs again may add a group that the checkpoint has brought back already."""
 
         def add(optimizer: Any, original: Callable[[dict[str, Any]], None], group: dict[str, Any]) -> None:
@@ -228,10 +181,7 @@ class Resume:
         patches = Patches()
         for optimizer in self._trainer.optimizers:
             patches.around(optimizer, "add_param_group", partial(add, optimizer))
-        try:
-            yield
-        finally:
-            patches.undo()
+        return patches
 
     @contextmanager
     def _as_of_epoch(self, epoch: float) -> Iterator[None]:
@@ -244,7 +194,7 @@ class Resume:
         finally:
             counter.completed = now
 
-    def _set_up_validation(self, loop: dict[str, Any]) -> None:
+    def _set_up_validation(self, loop: LoopState) -> None:
         """Building a loader and starting its persistent workers draw random numbers, once. That must be behind us."""
         trainer = self._trainer
         if loop["validation_workers"] is None:
@@ -259,29 +209,15 @@ class Resume:
             if started:
                 iter(loader)
 
-    def _lay_out_buckets(self, recorder: Recorder) -> None:
-        ddp, order = recorder.state.ddp, recorder.state.gradient_order
-        if ddp is None or self._trainer.world_size < 3 or (ddp.find_unused_parameters and not ddp.static_graph):
-            return
-        weights = dict(self._trainer.lightning_module.named_parameters())
-        reduced = {id(weight) for weight in torch_private.reduced_parameters(ddp) or ()}
-        ordered = [weights[name] for name in order if name in weights and id(weights[name]) in reduced]
-        if reduced and len(ordered) == len(reduced):
-            torch_private.lay_out_buckets(ddp, ordered)
-        elif self._saved.world_size == self._trainer.world_size:
-            self._differences.append("DDP sums the first step's gradients in another order")
-
-    def _announce(self, left_out: list[str]) -> None:
+    def _announce(self) -> None:
         trainer = self._trainer
-        self._phases.enter("resume")
+        self._parts.phases.enter("resume")
         if not trainer.is_global_zero:
             return
         if self._saved.moment == "finished":
             return say(f"this fit had finished at step {trainer.global_step} before the restart; going on from there.")
         differences = self._saved.differences + self._differences
-        if left_out:
-            differences.append(f"{', '.join(left_out[:3])} was too large to record")
         line = f"resuming at step {trainer.global_step}"
-        if not self._restarted:
+        if not self._parts.membership.notice.restarted:
             line += f" from {self._shown} (to start afresh, delete that run's folder or pass resume=False)"
         say(line + (f", but not exactly: {'; '.join(differences)}." if differences else "."))

@@ -1,43 +1,51 @@
 """Connects a Trainer whose model is sharded with our sharded checkpoints."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
 from lightning_resilience._util import serialization
 from lightning_resilience.checkpoint.saved_state import KEY
 from lightning_resilience.checkpoint.shard_format import ShardReader
-from lightning_resilience.checkpoint.sharded_saver import META, WRITERS, rest_of
-from lightning_resilience.state.gate import HeldState
+from lightning_resilience.checkpoint.sharded_saver import META, WRITERS, ShardedSaver, rest_of
+from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.state.sharded_state import Entry, ShardedState
+from lightning_resilience.state.snapshot import Assembled, HeldState
+from lightning_resilience.sync.buffer_transfer import from_all_ranks
+from lightning_resilience.trainer.namespace import Trainer, lightning_classes
 from lightning_resilience.trainer.trainer_state import TrainerState
+from lightning_resilience.trainer.ways_to_save import sharded_state_of
 
 _GROUPS = "optimizer_param_groups"
 
 
-def sharded_state_of(trainer: Trainer) -> ShardedState:
-    assert trainer.strategy.model is not None
-    return ShardedState(trainer.strategy.model, trainer.optimizers, trainer.global_rank)
+def sharded_saver(
+    state: TrainerState, shards: ShardedState, time_limit: float, control: ControlStore, *others: Any
+) -> ShardedSaver:
+    """A collective."""
+    own = [shards.role() * (rank == control.rank) for rank in range(control.world_size)]
+    roles = from_all_ranks(own, state.device, torch.distributed.ReduceOp.SUM)
+    alias = (
+        "state_dict" if "ModelParallelStrategy" in lightning_classes(state.trainer.strategy) else None
+    )  # where it looks
+    return ShardedSaver(partial(_describe, state, shards), roles, alias, time_limit, control, *others)
 
 
-def describe(
-    state: TrainerState, shards: ShardedState, held: HeldState
-) -> tuple[Iterator[Entry], dict[str, Any], list[str]]:
-    snapshot = held.snapshot
-    rest, differences = state.around_weights(held, {}, [])
+def _describe(state: TrainerState, shards: ShardedState, held: HeldState) -> tuple[Iterator[Entry], Assembled]:
+    snapshot, (rest, differences) = held.snapshot, state.around_weights(held, {}, [])
     del rest["state_dict"], rest["optimizer_states"]
-    rest[_GROUPS] = settings = snapshot.shared["small"]["param_groups"]
+    rest[_GROUPS] = settings = snapshot.shared.hooks.param_groups
     if shards.has_extra_state():
         differences.append("what a module keeps in get_extra_state is not saved")
     buffers = {
         name: serialization.unpack(packed) for name, packed in serialization.loads(snapshot.local)["buffers"].items()
     }
-    entries = shards.entries(buffers | snapshot.shared["mutated weights"], state.optimizer_state_at(snapshot))
-    return chain(entries, shards.groups(settings)), rest, differences
+    entries = shards.entries(buffers | snapshot.shared.mutated_weights, state.optimizer_state_at(snapshot))
+    return chain(entries, shards.groups(settings)), Assembled(rest, differences)
 
 
 def load(trainer: Trainer, ours: Path, original: Callable[..., Any], /, path: Any, **options: Any) -> Any:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
 from lightning_resilience._util.patches import Patches
+from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.trainer.trainer_state import stateful_modules
 
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -16,19 +15,26 @@ from torch.optim import Optimizer
 from lightning_resilience._compat.torch_private import has_live_workers, no_collectives
 from lightning_resilience._util import serialization
 from lightning_resilience._util.memory import tightest_memory
+from lightning_resilience._util.patches import Patches
 from lightning_resilience._util.progress import note_progress
+from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.diagnosis.stacks import is_framework
-from lightning_resilience.state import loader_states, optimizer_shards, rng
+from lightning_resilience.state import optimizer_shards, rng
 from lightning_resilience.state.changes import Changes, PendingGradients
-from lightning_resilience.state.data_position import Milestones, generators_of, samples_per_batch
-from lightning_resilience.state.gate import HeldState, StepSnapshot
+from lightning_resilience.state.data_position import generators_of, samples_per_batch
+from lightning_resilience.state.gradient_order import GradientOrder
 from lightning_resilience.state.host_side import HostSide
-from lightning_resilience.state.model_state import ModelState, apply_to_state_dict
+from lightning_resilience.state.model_state import Buffers, CopyBudget, Metrics, apply_to_state_dict
 from lightning_resilience.state.modes import Modes
-from lightning_resilience.sync.buffers import BufferSyncer
+from lightning_resilience.state.rng import InitialSeed, RandomNumbers
+from lightning_resilience.state.snapshot import Assembled, HeldState, HookState, LoopState, SharedState, StepSnapshot
+from lightning_resilience.state.source import RankState, StateSource
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.goodput_tracker import GoodputTracker
+from lightning_resilience.trainer.loader_tracker import LoaderTracker
 from lightning_resilience.trainer.logger_resume import LoggerResume
+from lightning_resilience.trainer.namespace import Callback, Trainer, lightning_classes, namespace_of
+from lightning_resilience.trainer.ways_to_save import is_sharded, sharded_state_of
 from lightning_resilience.watch.device_queue import DeviceQueue, wait_for_device
 
 if TYPE_CHECKING:
@@ -38,11 +44,11 @@ if TYPE_CHECKING:
 _HOOK_FACTOR = 3
 
 
-def _overrides(callback: pl.Callback, hook: str) -> bool:
-    return getattr(type(callback), hook) is not getattr(pl.Callback, hook)
+def _overrides(callback: Callback, hook: str) -> bool:
+    return getattr(type(callback), hook) is not getattr(namespace_of(callback).Callback, hook)
 
 
-def stateful_modules(trainer: pl.Trainer) -> dict[str, nn.Module]:
+def stateful_modules(trainer: Trainer) -> dict[str, nn.Module]:
     """The model, and the callbacks' own modules: their metrics, or an averaged model whose buffers differ by rank."""
     model = trainer.lightning_module
     owned = {
@@ -54,261 +60,217 @@ def stateful_modules(trainer: pl.Trainer) -> dict[str, nn.Module]:
     return {"": model, **owned}
 
 
+def optimizer_settings(trainer: Trainer) -> list[dict[str, str]]:
+    return [
+        {"its class": type(optimizer).__name__}
+        | {name: repr(value) for name, value in group.items() if name not in ("params", "param_names")}
+        for optimizer in trainer.optimizers
+        for group in optimizer.param_groups
+    ]
+
+
 class TrainerState:
+    """All that a fit's result depends on, once the model is wrapped and the optimizers are made."""
+
     def __init__(
         self,
-        trainer: pl.Trainer,
-        initial_seed: int,
-        logger_resume: LoggerResume,
-        goodput: GoodputTracker,
+        trainer: Trainer,
         queue: DeviceQueue,
-        shards: "ShardedState | None",
+        seed: InitialSeed,
+        loggers: LoggerResume,
+        goodput: GoodputTracker,
+        settings: list[dict[str, str]],
+        patches: Patches,
     ) -> None:
-        self.queue, self.shards = queue, shards
-        self.trainer, self.logger_resume, self.goodput = trainer, logger_resume, goodput
-        #: The optimizers' settings as the script gave them when the run began.
-        self.optimizer_settings: list[dict[str, str]] = []
-        #: The loaders' states before the last batch was read ahead. Only loaders without a length are.
-        self.states_before_fetch: list[Any] | None = None
-        self.restored_states: list[Any] | None = None
-        #: What torch was seeded with when the Trainer call began.
-        self.initial_seed = initial_seed
-        self.device = trainer.strategy.root_device
-        model = trainer.lightning_module
+        self.trainer, self.queue, self.loggers, self.goodput = trainer, queue, loggers, goodput
+        #: As the script gave them when the run began.
+        self.optimizer_settings = settings
+        model, wrapped, self.device = trainer.lightning_module, trainer.strategy.model, trainer.strategy.root_device
+        self.ddp = wrapped if isinstance(wrapped, DistributedDataParallel) else None
+        self.shards: ShardedState | None = sharded_state_of(trainer) if is_sharded(trainer) else None
         #: Without peers no collective can hold an update up, so the host need not wait before it queues one.
         self.host_may_run_ahead = (
             queue.runs_behind and trainer.world_size == 1 and all(queue.holds(w) for _, w in self.local_weights())
         )
-        self._slowest_hook = 0.0
-        self.model_state = ModelState(stateful_modules(trainer))
-        self.modes = Modes(model)
         self.changes = Changes(model, self.local_weights, lambda: wait_for_device(queue.mark()))
-        self.gradients = PendingGradients()
-        self.progress = internals.Progress(trainer)
-        self.milestones = Milestones(self.device, partial(internals.train_loaders, trainer))
-        #: The parameters' names in the order in which their gradients arrived in the run's first step.
-        self.gradient_order: list[str] = []
-        #: Whether the epoch's iterator is the one that was made along with its loader.
-        self.iterated_early = True
-        #: What the fetcher's count started from; not 0 after Lightning's own resume in the middle of an epoch.
-        self.fetch_offset = 0
-        self._stateful_callbacks = [
-            callback for callback in internals.callbacks(trainer) if _overrides(callback, "state_dict")
+        self.modes, self.gradients, self.progress = Modes(model), PendingGradients(), internals.Progress(trainer)
+        self.loaders, self.gradient_order = (
+            LoaderTracker(trainer, patches),
+            GradientOrder(model, self.ddp, trainer.world_size),
+        )
+        patches.on_undo(self.gradient_order.stop)
+        roots, budget = stateful_modules(trainer), CopyBudget()
+        #: Restored from the bottom up, so that nothing draws a random number after those are back.
+        self.sources: list[StateSource] = [
+            RandomNumbers(self.device, lambda: generators_of(internals.all_loaders(trainer))),
+            budget,
+            Buffers(roots, budget, self.changes, self.device),
+            Metrics(roots, budget),
+            internals.LoggedValues(trainer),
+            internals.LatestValues(trainer),
+            self.loaders,
+            self.loaders.milestones,
+            *filter(None, [getattr(trainer.strategy, "_buffer_syncer", None)]),
+            seed,
+            loggers,
         ]
-        self._buffer_syncer: BufferSyncer | None = getattr(trainer.strategy, "_buffer_syncer", None)
-        self._generators: list[torch.Generator] = []
+        self._stateful_callbacks = [c for c in internals.callbacks(trainer) if _overrides(c, "state_dict")]
         self._samples_per_batch: int | None = None
-
-    @property
-    def ddp(self) -> DistributedDataParallel | None:
-        model = self.trainer.strategy.model
-        return model if isinstance(model, DistributedDataParallel) else None
+        self._slowest_hook = 0.0
 
     def local_weights(self) -> Iterable[tuple[str, torch.Tensor]]:
         return self.shards.local_weights() if self.shards else self.trainer.lightning_module.named_parameters()
 
     def optimizer_state_at(self, snapshot: StepSnapshot) -> Callable[[Optimizer], Any]:
-        host_side = snapshot.shared["host side"]
-        return host_side.state_of if host_side else optimizer_shards.own_state
+        return host_side.state_of if (host_side := snapshot.shared.host_side) else optimizer_shards.own_state
+
+    def optimizer_shard(self, snapshot: StepSnapshot) -> bytes:
+        return optimizer_shards.capture(self.trainer.optimizers, self.optimizer_state_at(snapshot))
 
     def rescan(self) -> None:
-        self.model_state.rescan()
+        for source in self.sources:
+            source.rescan()
         self.modes.rescan()
-        self._generators = generators_of(self._all_loaders())
         self._samples_per_batch = samples_per_batch(internals.train_loaders(self.trainer))
 
-    def _all_loaders(self) -> list[Any]:
-        return internals.train_loaders(self.trainer) + (internals.validation_loaders(self.trainer) or [])
-
-    def capture_local(self) -> dict[str, Any]:
-        """It shares nothing with the live state, since on a GPU it is written only in the next step."""
-        return {
-            "random numbers": rng.capture(self.device, self._generators),
-            **self.model_state.capture(self.changes.changing_buffers),
-            "logged values": internals.capture_logged_values(self.trainer),
-            "latest values": internals.capture_latest_values(self.trainer),
-            "milestones": dict(self.milestones.recorded),
-            "buffer sync": self._buffer_syncer.state() if self._buffer_syncer else None,
-            "initial seed": self.initial_seed,
-            "loaders": self._loader_states(),
-            "log": self.logger_resume.capture(),
-        }
-
-    def _loader_states(self) -> list[Any] | None:
-        fetcher = internals.train_fetcher(self.trainer)
-        if self.restored_states is not None:  # a loader may not show its loaded state before it is drawn from
-            return self.restored_states
-        if fetcher.length is None and not internals.step_takes_iterator(fetcher):
-            return self.states_before_fetch
-        return loader_states.capture(internals.train_loaders(self.trainer))
-
-    def restore_local(self, state: dict[str, Any], *, own: bool) -> None:
-        """Another rank's state can stand in for a lost one, but two ranks must not draw the same numbers."""
+    def restore_own(self, state: RankState, *, own: bool) -> list[str]:
+        """Return why that is not exact."""
         self.rescan()
-        self.model_state.restore(state, self.device)
-        internals.restore_logged_values(self.trainer, state["logged values"])
-        internals.restore_latest_values(self.trainer, state["latest values"])
-        if self._buffer_syncer and state["buffer sync"]:
-            self._buffer_syncer.load_state(state["buffer sync"])
-        if own:
-            rng.restore(state["random numbers"], self.device, self._generators)
+        found = [source.restore(state[source.key], own=own) for source in self.sources[::-1] if source.key in state]
+        return list(filter(None, found))
 
-    def capture_small(self) -> dict[str, Any]:
-        """The state that hooks can change without an update, apart from the weights."""
-        trainer = self.trainer
-        return serialization.copy_small(  # type: ignore[no-any-return]
-            {
-                "callbacks": {c.state_key: state for c in self._stateful_callbacks if (state := c.state_dict())},
-                "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
-                "param_groups": [
-                    [
-                        {key: value for key, value in group.items() if key != "params"}
-                        for group in optimizer.param_groups
-                    ]
-                    for optimizer in trainer.optimizers
-                ],
-                "precision": trainer.precision_plugin.state_dict(),
-                "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else {},  # type: ignore[attr-defined]
-            }
-        )
+    def capture_hooks(self) -> HookState:
+        trainer, datamodule = self.trainer, getattr(self.trainer, "datamodule", None)
+        states = [
+            {c.state_key: state for c in self._stateful_callbacks if (state := c.state_dict())},
+            [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+            [
+                [{k: v for k, v in group.items() if k != "params"} for group in o.param_groups]
+                for o in trainer.optimizers
+            ],
+            trainer.precision_plugin.state_dict(),
+            datamodule.state_dict() if datamodule else {},
+        ]
+        return HookState(*serialization.copy_small(states))
 
-    def restore_small(self, small: dict[str, Any]) -> None:
+    def restore_hooks(self, saved: HookState) -> None:
         trainer = self.trainer
         for callback in self._stateful_callbacks:
-            state = small["callbacks"].get(callback.state_key)
-            if state and not isinstance(callback, pl.callbacks.Checkpoint | pl.callbacks.Timer):
+            state = saved.callbacks.get(callback.state_key)
+            if state and not lightning_classes(callback).keys() & {"Checkpoint", "Timer"}:
                 callback.load_state_dict(state)
-        for config, state in zip(trainer.lr_scheduler_configs, small["lr_schedulers"], strict=False):
+        for config, state in zip(trainer.lr_scheduler_configs, saved.lr_schedulers, strict=False):
             config.scheduler.load_state_dict(state)
-        for optimizer, groups in zip(trainer.optimizers, small["param_groups"], strict=False):
+        for optimizer, groups in zip(trainer.optimizers, saved.param_groups, strict=False):
             for group, settings in zip(optimizer.param_groups, groups, strict=False):
                 group.update(settings)
-        if small["datamodule"]:
-            trainer.datamodule.load_state_dict(small["datamodule"])  # type: ignore[attr-defined]
+        if saved.datamodule:
+            trainer.datamodule.load_state_dict(saved.datamodule)  # type: ignore[attr-defined]
 
-    def capture_shared(self, left_out: Collection[str]) -> dict[str, Any]:
-        trainer, ddp = self.trainer, self.ddp
+    def capture_shared(self, left_out: Collection[str]) -> SharedState:
+        trainer, loaders = self.trainer, self.loaders
         fetcher, validation = internals.train_fetcher(trainer), internals.validation_loaders(trainer)
         drawn = fetcher.fetched - len(getattr(fetcher, "batches", ()))
         trained = trainer.fit_loop.epoch_loop.batch_progress.current.completed  # more, on a rank that has run out
-        loop = {
-            **internals.loop_extras(trainer),
-            "batches_drawn": max(drawn, trained) - self.fetch_offset,
-            "fetch_offset": self.fetch_offset,
-            "iterated_early": self.iterated_early,
-            "validation_workers": None if validation is None else [has_live_workers(loader) for loader in validation],
-            "should_stop": bool(trainer.should_stop),
-            "time": time.time(),
-            "useful_seconds": self.goodput.useful_seconds,
-            "changing": self.changes.known(),
-            "saver": trainer.global_rank,
-            "samples_per_batch": self._samples_per_batch,
-            "optimizer_settings": self.optimizer_settings,
-            "modes": self.modes.capture(),
-            "gradient_order": self.gradient_order,
-            "syncs_buffers_next": ddp is not None and ddp.require_forward_param_sync,
-        }
-        return {
-            "loop": loop,
-            "epoch": trainer.current_epoch,
-            "progress": self.progress.capture(),
-            "small": self.capture_small(),
-            "mutated weights": self.changes.copy_mutated(left_out),
-            "left out": left_out,
-            "host side": HostSide.capture(trainer.optimizers) if self.host_may_run_ahead else None,
-            "accumulating": self.gradients.at_snapshot(trainer.optimizers),
-            "write counts": self.changes.write_counts(),
-        }
+        stepped, train_epoch, validation_epoch = internals.loop_extras(trainer)
+        loop = LoopState(
+            batches_that_stepped=stepped,
+            train_loader_epoch=train_epoch,
+            validation_loader_epoch=validation_epoch,
+            batches_drawn=max(drawn, trained) - loaders.fetch_offset,
+            fetch_offset=loaders.fetch_offset,
+            iterated_early=loaders.iterated_early,
+            validation_workers=None if validation is None else list(map(has_live_workers, validation)),
+            should_stop=bool(trainer.should_stop),
+            time=time.time(),
+            useful_seconds=self.goodput.useful_seconds,
+            changing=self.changes.known(),
+            saver=trainer.global_rank,
+            samples_per_batch=self._samples_per_batch,
+            optimizer_settings=self.optimizer_settings,
+            modes=self.modes.capture(),
+            gradient_order=self.gradient_order.names,
+            syncs_buffers_next=self.ddp is not None and self.ddp.require_forward_param_sync,
+        )
+        return SharedState(
+            loop,
+            trainer.current_epoch,
+            self.progress.capture(),
+            self.capture_hooks(),
+            self.changes.copy_mutated(left_out),
+            left_out,
+            HostSide.capture(trainer.optimizers) if self.host_may_run_ahead else None,
+            self.gradients.at_snapshot(trainer.optimizers),
+            self.changes.write_counts(),
+        )
 
     @contextmanager
-    def assemble(self, held: HeldState) -> Iterator[tuple[dict[str, Any], list[str]]]:
-        """The checkpoint of a held state, and what in it may be inexact. Runs on a thread other than training's."""
+    def assemble(self, held: HeldState) -> Iterator[Assembled]:
+        """On a thread other than training's."""
         if held.copy is not None:
-            yield dict(held.copy["checkpoint"]), list(held.copy["differences"])
+            yield Assembled(dict(held.copy.checkpoint), list(held.copy.differences))
             return
         with self.queue.aside():
             checkpoint, differences = self._from_live_weights(held)
             fits = (self.queue.runs_behind or self.device.type != "cpu") and 2 * self.size() < tightest_memory().free
-            yield serialization.copy_to_host(checkpoint) if fits else checkpoint, differences
+            yield Assembled(serialization.copy_to_host(checkpoint) if fits else checkpoint, differences)
 
-    @contextmanager
-    def sparing_random_numbers(self) -> Iterator[None]:
-        """Around the save hooks that run in a healthy job."""
-        random_state = rng.capture(self.device, [])
-        try:
-            yield
-        finally:
-            rng.restore(random_state, self.device, [])
-
-    def copy(self, snapshot: StepSnapshot, spare: dict[object, list[torch.Tensor]]) -> HeldState:
+    def copy(self, snapshot: StepSnapshot, spare: dict[object, list[torch.Tensor]]) -> Assembled:
         """The whole checkpoint in host memory."""
-        with self.sparing_random_numbers():
+        with rng.sparing(self.device):
             checkpoint, differences = self._from_live_weights(HeldState(snapshot))
         # These never change, and may be a whole model or data set.
         constants = {key: checkpoint.pop(key) for key in list(checkpoint) if key.endswith("hyper_parameters")}
-        return HeldState(
-            snapshot,
-            {"checkpoint": serialization.copy_to_host(checkpoint, spare) | constants, "differences": differences},
-        )
+        return Assembled(serialization.copy_to_host(checkpoint, spare) | constants, differences)
 
     def size(self) -> int:
-        model = self.trainer.lightning_module
-        states = [list(optimizer.state.values()) for optimizer in self.trainer.optimizers]
-        return serialization.tensor_bytes(
-            [[weight for _, weight in self.local_weights()], list(model.buffers()), states]
-        )
+        weights, buffers = dict(self.local_weights()), list(self.trainer.lightning_module.buffers())
+        return serialization.tensor_bytes([weights, buffers, [list(o.state.values()) for o in self.trainer.optimizers]])
 
-    def _from_live_weights(self, held: HeldState) -> tuple[dict[str, Any], list[str]]:
-        snapshot = held.snapshot
-        trainer, shared, state_of = self.trainer, snapshot.shared, self.optimizer_state_at(snapshot)
+    def _from_live_weights(self, held: HeldState) -> Assembled:
+        trainer, shared, state_of = self.trainer, held.snapshot.shared, self.optimizer_state_at(held.snapshot)
         with no_collectives():
             state_dict = trainer.strategy.lightning_module_state_dict()
-        apply_to_state_dict(serialization.loads(snapshot.local), state_dict)
-        state_dict.update((name, weight) for name, weight in shared["mutated weights"].items() if name in state_dict)
-        states = [
-            optimizer_shards.shared_state_dict(optimizer, state_of(optimizer)) for optimizer in trainer.optimizers
-        ]
-        for state, groups in zip(states, serialization.copy_small(shared["small"]["param_groups"]), strict=False):
+        apply_to_state_dict(serialization.loads(held.snapshot.local), state_dict)
+        state_dict.update((name, weight) for name, weight in shared.mutated_weights.items() if name in state_dict)
+        states = [optimizer_shards.shared_state_dict(each, state_of(each)) for each in trainer.optimizers]
+        for state, groups in zip(states, serialization.copy_small(shared.hooks.param_groups), strict=False):
             state["param_groups"] = [live | saved for live, saved in zip(state["param_groups"], groups, strict=False)]
         return self.around_weights(held, state_dict, states)
 
-    def around_weights(
-        self, held: HeldState, state_dict: dict[str, Any], optimizer_states: list[dict[str, Any]]
-    ) -> tuple[dict[str, Any], list[str]]:
-        trainer, snapshot, shared = self.trainer, held.snapshot, held.snapshot.shared
+    def around_weights(self, held: HeldState, state_dict: StateDict, optimizer_states: list[StateDict]) -> Assembled:
+        trainer, shared = self.trainer, held.snapshot.shared
         model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
-        small = serialization.copy_small(shared["small"])  # the hooks below may change what they are given
+        hooks = HookState(*serialization.copy_small(list(shared.hooks)))  # save hooks may change what they are given
         checkpoint = {
-            "epoch": shared["epoch"],
-            "global_step": snapshot.step,
-            "pytorch-lightning_version": pl.__version__,
+            "epoch": shared.epoch,
+            "global_step": held.snapshot.step,
+            "pytorch-lightning_version": namespace_of(trainer).__version__,
             "state_dict": state_dict,
-            "loops": self.progress.as_checkpoint_entry(shared["progress"], shared["loop"]),
-            "callbacks": small["callbacks"],
+            "loops": self.progress.as_checkpoint_entry(shared.progress, shared.loop["batches_that_stepped"]),
+            "callbacks": hooks.callbacks,
             "optimizer_states": optimizer_states,
-            "lr_schedulers": small["lr_schedulers"],
+            "lr_schedulers": hooks.lr_schedulers,
             **internals.hyperparameter_entries(model),
             **internals.hyperparameter_entries(datamodule),
         }
-        for owner, state in ((trainer.precision_plugin, small["precision"]), (datamodule, small["datamodule"])):
+        for owner, state in ((trainer.precision_plugin, hooks.precision), (datamodule, hooks.datamodule)):
             if state:
                 checkpoint[type(owner).__qualname__] = state
         differences = self._run_save_hooks(checkpoint, host_is_ahead=held.host_is_ahead)
-        copied = shared["mutated weights"]
-        unrecorded = self.changes.unrecorded(None if held.host_is_ahead else shared["write counts"], copied)
-        if held.after_abort and (torn := self.changes.saved_among({*unrecorded, *shared["left out"]} - {*copied})):
+        copied = shared.mutated_weights
+        unrecorded = self.changes.unrecorded(None if held.host_is_ahead else shared.write_counts, copied)
+        if held.after_abort and (torn := self.changes.saved_among({*unrecorded, *shared.left_out} - {*copied})):
             raise RuntimeError(f"{min(torn)} may hold the output of an aborted collective")
         if unrecorded:
             more = f" and {len(unrecorded) - 1} more" if len(unrecorded) > 1 else ""
             differences.append(f"{unrecorded[0]}{more} changed after the step was finished")
-        differences += [
-            f"the gradients that optimizer {index} had built up are lost" for index in shared["accumulating"]
-        ]
-        return checkpoint, differences
+        differences += [f"the gradients that optimizer {index} had built up are lost" for index in shared.accumulating]
+        return Assembled(checkpoint, differences)
 
-    def _run_save_hooks(self, checkpoint: dict[str, Any], *, host_is_ahead: bool) -> list[str]:
+    def _run_save_hooks(self, checkpoint: StateDict, *, host_is_ahead: bool) -> list[str]:
         trainer, model = self.trainer, self.trainer.lightning_module
-        hooks: list[tuple[Any, Callable[[dict[str, Any]], None]]] = [
+        hooks: list[tuple[Any, Callable[[StateDict], None]]] = [
             (trainer.precision_plugin, trainer.precision_plugin.on_save_checkpoint),
             *(
                 (callback, partial(callback.on_save_checkpoint, trainer, model))

@@ -1,17 +1,25 @@
 """Tells whether a Trainer's ranks are replicas or hold shards, or neither that we can be sure of."""
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
+from typing import Any
+
 from torch.distributed import get_world_size
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience._compat.torch_needs import SHARDS
 from lightning_resilience.state import optimizer_shards
 from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.namespace import Trainer, lightning_classes, namespace_of
 
 
 def is_sharded(trainer: Trainer) -> bool:
-    return isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy)
+    return bool(lightning_classes(trainer.strategy).keys() & {"FSDPStrategy", "ModelParallelStrategy"})
+
+
+def sharded_state_of(trainer: Trainer) -> Any:
+    from lightning_resilience.state.sharded_state import ShardedState  # importing FSDP would slow every start
+
+    assert trainer.strategy.model is not None
+    return ShardedState(trainer.strategy.model, trainer.optimizers, trainer.global_rank)
 
 
 def why_state_cannot_be_saved(trainer: Trainer, *, is_set_up: bool) -> str | None:
@@ -24,7 +32,8 @@ def why_state_cannot_be_saved(trainer: Trainer, *, is_set_up: bool) -> str | Non
 
         assert strategy.model is not None
         return "FSDP has use_orig_params=False" if is_set_up and hides_parameters(strategy.model) else None
-    known = DDPStrategy if isinstance(strategy, DDPStrategy) else SingleDeviceStrategy
+    stock = namespace_of(trainer).strategies
+    known = stock.DDPStrategy if isinstance(strategy, stock.DDPStrategy) else stock.SingleDeviceStrategy
     own_ways = ("save_checkpoint", "lightning_module_state_dict", "optimizer_state", "load_checkpoint")
     if not isinstance(strategy, known) or any(getattr(type(strategy), n) is not getattr(known, n) for n in own_ways):
         return f"{type(strategy).__name__} keeps its state in its own way"

@@ -18,6 +18,8 @@ SHORTEST_BACKSTOP = 24 * 3600.0
 
 
 class Deadline(NamedTuple):
+    """In seconds from the start of a phase."""
+
     #: After this long the attempt ends.
     limit: float
     #: After each of these the job saves, warns and carries on.

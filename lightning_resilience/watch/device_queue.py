@@ -16,6 +16,8 @@ _RESERVED_BYTES = 16 * 2**20
 
 
 class Event(Protocol):
+    """What we use of `torch.cuda.Event`."""
+
     def query(self) -> bool: ...
     def synchronize(self) -> None: ...
     def elapsed_time(self, end: Any) -> float: ...
@@ -95,6 +97,8 @@ class _Captures:
 
 
 class CudaQueue(DeviceQueue):
+    """The stream that training runs on."""
+
     runs_behind = True
 
     def __init__(self, device: torch.device, patches: Patches) -> None:

@@ -6,9 +6,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import say, trace
+from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.comm.heartbeat import HeartbeatPage, Position
 from lightning_resilience.watch.deadlines import STEPS, Deadline, Deadlines
 from lightning_resilience.watch.phase_log import PhaseLog
@@ -17,19 +18,19 @@ from lightning_resilience.watch.timeouts import Duration, to_seconds
 # The phases that have no field of their own in `Timeouts`.
 _TIMEOUT_OF = {"loader_start": "first_step", "epoch_start": "epoch_end", "resume": "first_step"}
 
-_active: "Phases | None" = None
-
 
 class Phases:
     """Belongs to the training thread. Everyone else reads its heartbeat page."""
 
-    def __init__(self, page: HeartbeatPage, deadlines: Deadlines) -> None:
+    def __init__(
+        self, page: HeartbeatPage, deadlines: Deadlines, before_risk: Callable[[], None] = lambda: None
+    ) -> None:
         self.deadlines = deadlines
         self.step = 0
         self.name = "startup"
         self.owner = (os.getpid(), threading.get_ident())
         #: Called before work that is likely to fail.
-        self.before_risk: Callable[[], None] = lambda: None
+        self.before_risk = before_risk
         self.log = PhaseLog()
         self._page = page
         self._progress = 0
@@ -42,13 +43,7 @@ class Phases:
         self._unlimited = "pydevd" in sys.modules
         self._publish()
 
-    def activate(self) -> None:
-        global _active
-        _active = self
-
     def finish(self) -> None:
-        global _active
-        _active = None
         self._publish(finished=True)
 
     def enter(self, name: str) -> None:
@@ -89,12 +84,18 @@ class Phases:
         finally:
             self._switch(*outer)
 
+    def within(self, name: str) -> AbstractContextManager[None]:
+        """As `nested`, with that phase's usual deadline."""
+        return self.nested(name, self.deadlines.of(_TIMEOUT_OF.get(name, name)))
+
     def phase_of(self, exception: BaseException) -> str:
         """The phase in which `exception` was raised, which may be a nested one that it has since left."""
         return self._escaped[1] if self._escaped and self._escaped[0] == id(exception) else self.name
 
     def _switch(self, name: str, deadline: Deadline) -> None:
         self._progress += 1
+        if deadline.limit != self._deadline.limit:
+            trace("step %d: %s may take %g s", self.step, name, deadline.limit)
         self.log.note(name)
         self.name, self._deadline = name, Deadline(math.inf) if self._unlimited else deadline
         self._publish()
@@ -106,12 +107,13 @@ class Phases:
 
 
 def is_watching() -> bool:
-    return _active is not None and _active.owner[0] == os.getpid()
+    return PROCESS.phases is not None and PROCESS.phases.owner[0] == os.getpid()
 
 
 def current() -> Phases | None:
     """The running Trainer call's phases, unless the caller is another thread or a DataLoader worker."""
-    return _active if _active and _active.owner == (os.getpid(), threading.get_ident()) else None
+    phases = PROCESS.phases
+    return phases if phases and phases.owner == (os.getpid(), threading.get_ident()) else None
 
 
 @contextmanager

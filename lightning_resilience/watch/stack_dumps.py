@@ -1,9 +1,10 @@
-"""Gets the Python stack of a thread, or of a process that runs no Python any more."""
+"""Gets the Python stack of a thread, or the evidence on a process that runs no Python any more."""
 
 import faulthandler
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -14,7 +15,10 @@ from pathlib import Path
 from lightning_resilience._compat.collector import collector_paused
 from lightning_resilience._util.patches import Patches
 from lightning_resilience._util.processes import signal_main_thread
+from lightning_resilience.comm.node import Node
+from lightning_resilience.diagnosis.evidence import Condition, Evidence
 from lightning_resilience.diagnosis.stacks import Frame, loads_a_batch, parse_dump, waits_for_loader
+from lightning_resilience.watch.collective_log import read_collective_log
 
 # Ignored by default, so it harms no process that has stopped listening.
 _DUMP_SIGNAL = signal.SIGURG
@@ -120,3 +124,38 @@ def full_stack(thread: int, dumps: Path) -> tuple[Frame, ...]:
             if loads_a_batch(own):
                 return frames + own
     return frames
+
+
+def examine(node: Node, rank: int) -> Evidence:
+    """The evidence on a rank that can't give its own. A stopped one is continued, to get its stack."""
+    process, dump = node.processes[rank], node.file("stack", rank)
+    state = process.state()
+    heartbeat = node.pages[rank].read()
+    condition: Condition
+    exit_status = None
+    if heartbeat and heartbeat.position.finished:
+        condition, frames = "finished", parse_dump("")
+    elif state == "exited":
+        exit_status = process.exit_status()
+        crash = (node.read(dump.name) or b"").decode().partition("Fatal Python error")
+        condition, frames = "exited", parse_dump("".join(crash[1:]))
+    else:
+        node.file("examined", rank).touch()
+        condition, frames = "stopped" if state == "stopped" else "silent", request_stack(process.pid, dump)
+    if heartbeat is None:
+        return Evidence(rank, socket.gethostname(), condition, frames=frames, exit_status=exit_status)
+    position = heartbeat.position
+    return Evidence(
+        rank,
+        socket.gethostname(),
+        condition,
+        position.phase,
+        position.step,
+        limit=position.limit,
+        default_timeout=position.default_timeout,
+        snapshot=position.snapshot,
+        collectives=heartbeat.pulse.collectives,
+        frames=frames,
+        exit_status=exit_status,
+        calls=read_collective_log(node.file("collectives", rank)),
+    )

@@ -4,17 +4,11 @@ from dataclasses import dataclass
 
 from lightning_resilience.comm.heartbeat import Heartbeat
 
-#: The most that one look at the clock counts for while the process did not run.
-_LONGEST_GAP = 0.5
-
-
-def running_time(wall_seconds: float, cpu_seconds: float) -> float:
-    """The part of an interval in which this process was not suspended."""
-    return min(wall_seconds, cpu_seconds + _LONGEST_GAP)
-
 
 @dataclass
 class Stopwatch:
+    """One rank's times."""
+
     #: A rank whose watchdog has not beaten for this long counts as silent.
     silence: float = 0.5
     heartbeat: Heartbeat | None = None

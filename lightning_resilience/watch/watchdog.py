@@ -14,6 +14,7 @@ from lightning_resilience._util.console import say
 from lightning_resilience.comm import heartbeat
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.heartbeat import Heartbeat, Pulse
+from lightning_resilience.comm.waiting import running_time
 from lightning_resilience.diagnosis.collectives import WaitState
 from lightning_resilience.diagnosis.evidence import Alarm
 from lightning_resilience.diagnosis.stacks import collective_in, in_debugger, users_frame
@@ -21,7 +22,7 @@ from lightning_resilience.watch.collective_hooks import read_wait_state
 from lightning_resilience.watch.collective_log import CollectiveLog
 from lightning_resilience.watch.deadlock_detector import NEWS_KEY, DeadlockDetector
 from lightning_resilience.watch.stack_dumps import cpu_time_of, full_stack, stack_of_thread
-from lightning_resilience.watch.stopwatch import Stopwatch, running_time
+from lightning_resilience.watch.stopwatch import Stopwatch
 
 TICK = 0.1
 _REMOTE_SILENCE = 1.0

@@ -25,7 +25,8 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_resilience.trainer import runtime
+from lightning_resilience._compat import torch_private
+from lightning_resilience.watch import device_queue
 
 aten = torch.ops.aten
 _LAG = 0.05  # for which the stream sits on its work, unless somebody waits for it
@@ -380,10 +381,10 @@ def _is_device_storage(storage):
 
 
 def _install():
-    queues = runtime.device_queue
+    queues = device_queue
     queues.torch, queues.queue_of = _TorchWithCuda(), queues.CudaQueue
     queues.CudaQueue.holds = lambda _, tensor: place_of(tensor) == "device"
-    runtime.torch_private.nccl_backends = lambda: [Backend()] * dist.is_initialized()
+    torch_private.nccl_backends = lambda: [Backend()] * dist.is_initialized()
     dist.ProcessGroup._get_sequence_number_for_group = lambda _: stream.collectives  # NCCL counts as it queues
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # gloo's records would tell how far the device is
     torch.Tensor.cpu = lambda tensor: tensor.to("cpu", copy=place_of(tensor) == "device")

@@ -4,6 +4,7 @@ import importlib
 import json
 import pickle
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from lightning_resilience import BarrierError, FetchError, Timeouts, fetch
+from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.cli.main import main
 from lightning_resilience.runs import identity
 from lightning_resilience.runs.call_site import CallSite
@@ -35,7 +37,7 @@ def test_an_unfinished_run_resumes_and_ends_as_the_unbroken_one_did(job, kind):
 
 
 def test_the_same_command_still_names_the_same_run(monkeypatch):
-    monkeypatch.setattr(identity, "_calls", type(identity._calls)())
+    monkeypatch.setattr(PROCESS, "calls_alike", Counter())
     site = CallSite([("/home/train.py", 3)], [("fold", 1)])
     found = identity.identify(["/home/train.py", "--lr=0.1"], "fit", site, nn.Linear(2, 3), [{"lr": 0.1}, None], None)
     assert found.name == "train-651c8e1c5d"

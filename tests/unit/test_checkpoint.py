@@ -11,9 +11,9 @@ from torch import nn
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.processes import ProcessId
+from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.checkpoint.plan import Offer, choose
 from lightning_resilience.comm.node import Node, make_scratch
-from lightning_resilience.runs import identity
 from lightning_resilience.runs.call_site import CallSite, find_call_site
 from lightning_resilience.runs.identity import identify
 from lightning_resilience.runs.run_folder import RunFolder
@@ -146,7 +146,7 @@ def test_a_key_that_is_written_once_may_be_removed_at_any_moment(tmp_path, monke
 
 
 def first_call(command=("/a/train.py",), line=1, fold=0, width=2, run_name=None, **settings):
-    identity._calls.clear()
+    PROCESS.calls_alike.clear()
     settings |= {"options": Namespace(a=1), "loss": functools.partial(lambda: 0), "tags": {"a", "b"}}
     site = CallSite([("/a/train.py", line)], [("fold", fold)] if fold else [])
     return identify(command, "fit", site, nn.Linear(width, 2), settings, run_name)

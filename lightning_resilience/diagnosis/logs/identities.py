@@ -7,6 +7,8 @@ from lightning_resilience.diagnosis.logs.reader import Sighting
 
 
 class Identities:
+    """Tells a sighting's rank and host, by what any line has given away."""
+
     def __init__(self, sightings: Sequence[Sighting]) -> None:
         self._tables = [s for s in sightings if s.name == "torchrun's table"]
         self._by_pid = {(s.source.label, s.fields["pid"]): s for s in self._tables}

@@ -25,6 +25,8 @@ _LOCAL_RANK_IN_NAME = re.compile(r"attempt_\d+/(\d{1,4})/std(?:out|err)|local[-_
 
 @dataclass
 class Sighting:
+    """A signature or an exception that was found in a log."""
+
     file: str
     line: int
     offset: int
@@ -47,6 +49,8 @@ class Sighting:
 
 
 class LogReader:
+    """Collects the sightings of any number of files."""
+
     def __init__(self) -> None:
         self.sightings: list[Sighting] = []
         #: Exceptions after which training went on.

@@ -29,6 +29,8 @@ _ANY_PREFIX = re.compile(rf".{{0,300}}?\] (?={_TAG})")  # an unknown one, or a p
 
 
 class Source(NamedTuple):
+    """Who wrote a line, by its prefixes."""
+
     #: A Slurm task, a pod or a host, as the log labels it.
     label: str | None = None
     local_rank: int | None = None
@@ -37,6 +39,8 @@ class Source(NamedTuple):
 
 
 class Record(NamedTuple):
+    """A line without its prefixes."""
+
     source: Source
     text: str
 

@@ -15,6 +15,8 @@ _DIGITS = b"0123456789"
 
 
 class Hit(NamedTuple):
+    """A line that may matter, with the text around it."""
+
     data: bytes
     at: int
     line: int
@@ -23,6 +25,8 @@ class Hit(NamedTuple):
 
 
 class Scanner:
+    """Finds such lines without parsing the others."""
+
     def __init__(self, anchors: set[str]) -> None:
         # One that contains another would find the same lines again.
         self._anchors = [a.encode() for a in sorted(anchors) if not any(b in a and b != a for b in anchors)]

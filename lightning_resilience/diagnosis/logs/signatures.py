@@ -16,6 +16,8 @@ Role = Literal["cause", "suspect", "report", "timeout", "loss", "hint", "echo"]
 
 
 class Signature(NamedTuple):
+    """One known failure, and how it shows in a log."""
+
     name: str
     role: Role
     kind: Kind

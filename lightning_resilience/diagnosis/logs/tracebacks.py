@@ -28,6 +28,8 @@ _SURVIVED_AFTER = 20
 
 
 class Stack(NamedTuple):
+    """The traceback before an exception's line."""
+
     frames: tuple[Frame, ...] = ()
     text: str = ""
     #: Whether it continues the same process's last traceback.

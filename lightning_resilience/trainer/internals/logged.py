@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
-from lightning_resilience._util import serialization
-from lightning_resilience.trainer.internals.loops import Seam
+from lightning_resilience._util.serialization import StateDict, is_ordinary, pack, unpack
+from lightning_resilience.state.source import StateSource
+from lightning_resilience.trainer.namespace import Trainer
 
 _META_FIELDS = (
     "fx",
@@ -45,61 +46,53 @@ def _make_result(trainer: Trainer, results: Any, recipe: tuple[Any, ...]) -> Any
     return None if result.value is None else result
 
 
-def capture_logged_values(trainer: Trainer) -> dict[str, Any]:
-    """The running values behind `self.log`, which an epoch's end reduces and callbacks monitor."""
-    values = {}
-    for key, result in trainer.fit_loop.epoch_loop._results.items():
-        if result.has_reset or result.meta.sync.group is not None:
-            continue
-        tensors = ("value", "cumulated_batch_size", "_forward_cache") if result.is_tensor else ("_forward_cache",)
-        values[key] = (
-            _recipe(result),
-            {
-                name: serialization.pack(value)
-                for name in tensors
-                if serialization.is_ordinary(value := vars(result).get(name))
-            },
-        )
-    return values
+@dataclass
+class LoggedValues(StateSource):
+    """The running values behind `self.log`, which an epoch's end reduces."""
+
+    trainer: Trainer
+    key = "logged values"
+
+    def capture(self) -> StateDict:
+        values = {}
+        for key, result in self.trainer.fit_loop.epoch_loop._results.items():
+            if not result.has_reset and result.meta.sync.group is None:
+                names = ("value", "cumulated_batch_size", "_forward_cache") if result.is_tensor else ("_forward_cache",)
+                tensors = {name: pack(value) for name in names if is_ordinary(value := vars(result).get(name))}
+                values[key] = _recipe(result), tensors
+        return values
+
+    def restore(self, state: StateDict, *, own: bool) -> None:
+        (results := self.trainer.fit_loop.epoch_loop._results).clear()
+        for key, (recipe, tensors) in state.items():
+            if (result := _make_result(self.trainer, results, recipe)) is not None:
+                results[key] = result
+                for name, packed in tensors.items():
+                    setattr(result, name, unpack(packed).to(self.trainer.strategy.root_device))
 
 
-def restore_logged_values(trainer: Trainer, values: dict[str, Any]) -> None:
-    results = trainer.fit_loop.epoch_loop._results
-    results.clear()
-    for key, (recipe, tensors) in values.items():
-        if (result := _make_result(trainer, results, recipe)) is None:
-            continue
-        results[key] = result
-        for name, packed in tensors.items():
-            setattr(result, name, serialization.unpack(packed).to(trainer.strategy.root_device))
+@dataclass
+class LatestValues(StateSource):
+    """The values that callbacks monitor and the progress bar shows."""
 
+    trainer: Trainer
+    key, needs_end_of_step = "latest values", False
 
-def capture_latest_values(trainer: Trainer) -> tuple[Any, ...]:
-    connector = trainer._logger_connector
-    monitored = {
-        name: serialization.pack(value)
-        for name, value in connector._callback_metrics.items()
-        if serialization.is_ordinary(value)
-    }
-    shown = {name: value for name, value in connector._progress_bar_metrics.items() if type(value) in (int, float)}
-    return monitored, shown, connector._current_fx, connector._first_loop_iter
+    def capture(self) -> tuple[Any, ...]:
+        connector = self.trainer._logger_connector
+        monitored = {name: pack(value) for name, value in connector._callback_metrics.items() if is_ordinary(value)}
+        shown = {name: value for name, value in connector._progress_bar_metrics.items() if type(value) in (int, float)}
+        return monitored, shown, connector._current_fx, connector._first_loop_iter
 
-
-def restore_latest_values(trainer: Trainer, state: tuple[Any, ...]) -> None:
-    connector = trainer._logger_connector
-    monitored, connector._progress_bar_metrics, connector._current_fx, connector._first_loop_iter = state
-    device: torch.device = trainer.strategy.root_device
-    connector._callback_metrics = {name: serialization.unpack(packed).to(device) for name, packed in monitored.items()}
+    def restore(self, state: tuple[Any, ...], *, own: bool) -> None:
+        connector, device = self.trainer._logger_connector, self.trainer.strategy.root_device
+        monitored, connector._progress_bar_metrics, connector._current_fx, connector._first_loop_iter = state
+        connector._callback_metrics = {name: unpack(packed).to(device) for name, packed in monitored.items()}
 
 
 def results_of(loop: Any) -> Any:
     """A loop's logged values, by their keys."""
     return loop._results
-
-
-def logging_seam(loop: Any) -> Seam:
-    """Called with a key, for every value that is logged. `torch.compile` does not look inside."""
-    return Seam(loop._results, "update_metrics")
 
 
 def logged_name(result: Any) -> str:

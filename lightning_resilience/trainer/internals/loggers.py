@@ -11,54 +11,66 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
-
 from lightning_resilience._util.files import write_whole
 from lightning_resilience._util.patches import Patches
+from lightning_resilience.runs.run_folder import LoggerRecord
+from lightning_resilience.trainer.namespace import lightning_classes, namespace_of
 
 _EVENT = struct.Struct("<QIxd")  # a record's length, that length's checksum, and the event's first field: its time
 _EVENT_FRAME_BYTES = 16
 _MARK = ".resilience"
 
 
-def identity_of(logger: object) -> dict[str, Any] | None:
+_IN_A_FOLDER = ("CSVLogger", "TensorBoardLogger")
+
+
+def _kind_of(logger: object) -> str | None:
+    return next(
+        (kind for kind in lightning_classes(logger) if kind in (*_IN_A_FOLDER, "WandbLogger", "MLFlowLogger")), None
+    )
+
+
+def identity_of(logger: Any) -> LoggerRecord | None:
     """Starts the logger's run, if it has none yet. None for a kind of logger that we don't know."""
-    if isinstance(logger, CSVLogger | TensorBoardLogger):
-        return {"place": [os.fspath(logger.save_dir), logger.name], "id": logger.version}
-    if isinstance(logger, WandbLogger):
-        return {"place": [logger._project], "id": logger.experiment.id}
-    if isinstance(logger, MLFlowLogger):
-        return {"place": [logger._tracking_uri], "id": logger.run_id}
-    return None
+    if (kind := _kind_of(logger)) in _IN_A_FOLDER:
+        place, run = [os.fspath(logger.save_dir), logger.name], logger.version
+    elif kind == "WandbLogger":
+        place, run = [logger._project], logger.experiment.id
+    elif kind == "MLFlowLogger":
+        place, run = [logger._tracking_uri], logger.run_id
+    else:
+        return None
+    is_real = all(isinstance(part, str | int | None) for part in (*place, run))  # a test may have mocked the client
+    return LoggerRecord(place=place, id=run) if is_real else None
 
 
-def continue_run(logger: Any, identity: dict[str, Any], *, restarted: bool) -> None:
+def continue_run(logger: Any, identity: LoggerRecord, *, restarted: bool) -> None:
     """Within one job even a path may differ, by a timestamp. Another job's other place is the user's choice."""
     place, run = identity["place"], identity["id"]
-    if isinstance(logger, CSVLogger | TensorBoardLogger):
+    if _kind_of(logger) in _IN_A_FOLDER:
         if restarted or place == [os.fspath(logger.save_dir), logger.name]:
             if logger._experiment is not None:
                 logger.save()
             logger._root_dir, logger._name = place
             logger._version, logger._experiment = run, None
-            if isinstance(logger, CSVLogger):
+            if _kind_of(logger) == "CSVLogger":
                 logger._save_dir = place[0]
-    elif isinstance(logger, WandbLogger) and place == [logger._project]:
+    elif _kind_of(logger) == "WandbLogger" and place == [logger._project]:
         if logger._experiment is not None and logger._experiment.id != run:
             logger._experiment.finish()
             logger._experiment = None
         logger._id = logger._wandb_init["id"] = run
-    elif isinstance(logger, MLFlowLogger) and place == [logger._tracking_uri]:
+    elif _kind_of(logger) == "MLFlowLogger" and place == [logger._tracking_uri]:
         logger._run_id, logger._initialized = run, False
 
 
-def folder_of(logger: object) -> str:
-    return os.path.realpath(logger.log_dir) if isinstance(logger, CSVLogger | TensorBoardLogger) else ""
+def folder_of(logger: Any) -> str:
+    return os.path.realpath(logger.log_dir) if _kind_of(logger) in _IN_A_FOLDER else ""
 
 
-def mark_folder(logger: object) -> str | None:
+def mark_folder(logger: Any) -> str | None:
     """A version's number may come round again after the user has deleted the logs. This mark does not."""
-    if not isinstance(logger, CSVLogger | TensorBoardLogger) or "://" in logger.log_dir:
+    if _kind_of(logger) not in _IN_A_FOLDER or "://" in logger.log_dir:
         return None
     with suppress(OSError):
         (path := Path(logger.log_dir, _MARK)).parent.mkdir(parents=True, exist_ok=True)
@@ -68,30 +80,32 @@ def mark_folder(logger: object) -> str | None:
     return None
 
 
-def is_anothers(identity: dict[str, Any]) -> bool:
-    if not identity.get("mark"):
+def is_anothers(identity: LoggerRecord) -> bool:
+    if not (marked := identity.get("mark")):
         return False
-    path, mark = json.loads(identity["mark"])
+    path, mark = json.loads(marked)
     return Path(path).parent.exists() and not (Path(path).exists() and Path(path).read_text() == mark)
 
 
-def mute_writer(logger: object, patches: Patches) -> None:
+def mute_writer(logger: Any, patches: Patches) -> None:
     """For what is written through `logger.experiment`."""
-    if isinstance(logger, TensorBoardLogger) and (get_writer := getattr(logger._experiment, "_get_file_writer", None)):
+    if _kind_of(logger) == "TensorBoardLogger" and (
+        get_writer := getattr(logger._experiment, "_get_file_writer", None)
+    ):
         patches.around(get_writer(), "add_summary", lambda *_, **__: None)
 
 
-def open_files(logger: object, spare_name: Path, patches: Patches, *, continued: bool) -> None:
+def open_files(logger: Any, spare_name: Path, patches: Patches, *, continued: bool) -> None:
     """On rank 0. From here on, what the logger has saved outlives a kill.
 
     A script that uses a CSV logger with a fixed version before `fit` deletes its rows. So they get a second name.
     """
-    if isinstance(logger, CSVLogger):
+    if _kind_of(logger) == "CSVLogger":
         keep_rows = Patches()
         if continued and logger._experiment is None:
-            from lightning.pytorch.loggers.csv_logs import ExperimentWriter
-
-            keep_rows.around(ExperimentWriter, "_check_log_dir_exists", lambda *_: None)
+            keep_rows.around(
+                namespace_of(logger).loggers.csv_logs.ExperimentWriter, "_check_log_dir_exists", lambda *_: None
+            )
         writer = logger.experiment
         keep_rows.undo()
         if continued and spare_name.exists() and _size(writer.metrics_file_path) < _size(spare_name):
@@ -102,14 +116,14 @@ def open_files(logger: object, spare_name: Path, patches: Patches, *, continued:
         patches.around(
             writer, "_rewrite_with_new_header", lambda _, keys: _write_rows(writer, keys, _read_rows(writer)[1])
         )
-    elif isinstance(logger, TensorBoardLogger) and "://" not in logger.log_dir:  # elsewhere a flush uploads it all
+    elif _kind_of(logger) == "TensorBoardLogger" and "://" not in logger.log_dir:  # elsewhere a flush uploads it all
         patches.after(logger, "save", logger.experiment.flush)
-    elif isinstance(logger, MLFlowLogger) and continued and _has_parameters(logger):
+    elif _kind_of(logger) == "MLFlowLogger" and continued and _has_parameters(logger):
         # It refuses another value for one, even another address in a repr.
         patches.around(logger, "log_hyperparams", lambda *_, **__: None)
 
 
-def _has_parameters(logger: MLFlowLogger) -> bool:
+def _has_parameters(logger: Any) -> bool:
     return bool(logger.experiment.get_run(logger.run_id).data.params)
 
 
@@ -132,31 +146,30 @@ def _link(writer: Any, spare_name: Path) -> None:
             os.link(writer.metrics_file_path, spare_name)
 
 
-def rows_written(logger: object) -> int:
-    if not isinstance(logger, CSVLogger):
+def rows_written(logger: Any) -> int:
+    if _kind_of(logger) != "CSVLogger":
         return 0
     logger.save()
     return len(_read_rows(logger.experiment)[1])
 
 
-def take_back(logger: object, rows: int, time: float, attempt_began: float) -> None:
+def take_back(logger: Any, rows: int, time: float, attempt_began: float) -> None:
     """Drop what earlier attempts wrote after that many rows, or that time."""
-    if isinstance(logger, CSVLogger):
+    if _kind_of(logger) == "CSVLogger":
         logger.save()
         keys, found = _read_rows(logger.experiment)
         if len(found) > rows:
             _write_rows(logger.experiment, keys, found[:rows])
             logger.save()  # renews the second name
-    elif isinstance(logger, TensorBoardLogger):
+    elif _kind_of(logger) == "TensorBoardLogger":
         for path in Path(logger.log_dir).glob("events.out.tfevents.*"):
             _cut_events(path, time, attempt_began)
 
 
-def skip_placeholder_metric(logger: object, patches: Patches) -> None:
+def skip_placeholder_metric(logger: Any, patches: Patches) -> None:
     """TensorBoard's logger writes `hp_metric` along with the hyperparameters, at the start of each `fit`."""
-    if isinstance(logger, TensorBoardLogger):
-        before, logger._default_hp_metric = logger._default_hp_metric, False
-        patches.on_undo(lambda: setattr(logger, "_default_hp_metric", before))
+    if _kind_of(logger) == "TensorBoardLogger":
+        patches.replace(logger, "_default_hp_metric", False)
 
 
 def _read_rows(writer: Any) -> tuple[list[str], list[dict[str, str]]]:

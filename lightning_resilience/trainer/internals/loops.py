@@ -7,80 +7,65 @@ import sys
 import threading
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
-from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-from lightning.pytorch.trainer import call
-
+from lightning_resilience._compat import torch_private
 from lightning_resilience._util.patches import Patches
-
-#: For loading a checkpoint that the run wrote, which may hold whatever the hyperparameters do. 2.5 always allows that.
-TRUSTED = {"weights_only": False} if "weights_only" in inspect.signature(Trainer.fit).parameters else {}
-
-
-class Seam(NamedTuple):
-    """A method that can be wrapped."""
-
-    target: object
-    name: str
+from lightning_resilience._util.serialization import StateDict
+from lightning_resilience.launch.signals import StopSignals
+from lightning_resilience.state.snapshot import LoopState
+from lightning_resilience.trainer.namespace import Callback, LightningModule, Trainer, lightning_classes, namespace_of
 
 
-def prepare_data(trainer: Trainer) -> Seam:
-    return Seam(trainer._data_connector, "prepare_data")
+def trusting(trainer: Trainer) -> dict[str, bool]:
+    """For a checkpoint that the run wrote, which may hold whatever the hyperparameters do. 2.5 always allows that."""
+    return (
+        {"weights_only": False}
+        if "weights_only" in inspect.signature(namespace_of(trainer).Trainer.fit).parameters
+        else {}
+    )
 
 
-def load_checkpoint(trainer: Trainer) -> Seam:
-    return Seam(trainer._checkpoint_connector, "_restore_modules_and_callbacks")
+def before_next_loader(evaluation_loop: Any, action: Callable[[], None]) -> None:
+    """For the one evaluation that the iterator lasts."""
+    if hasattr(iterator := evaluation_loop._combined_loader._iterator, "_use_next_iterator"):
+        switch: Any = weakref.WeakMethod(iterator._use_next_iterator)  # a cycle would keep the loaders' workers alive
+
+        def use_next_iterator() -> None:
+            action()
+            switch()()
+
+        iterator._use_next_iterator = use_next_iterator
 
 
-def run_stage(trainer: Trainer) -> Seam:
-    return Seam(trainer, "_run_stage")
+def reduce_loader_values(evaluation_loop: Any) -> None:
+    evaluation_loop._store_dataloader_outputs()
 
 
-def before_first_iterator(trainer: Trainer) -> Seam:
-    """`setup_data` calls this between building the loader and iterating it."""
-    return Seam(trainer.fit_loop, "_load_combined_loader_states")
+def is_spawned(trainer: Trainer) -> bool:
+    return "_MultiProcessingLauncher" in lightning_classes(trainer.strategy.launcher)
 
 
-def before_update(trainer: Trainer) -> Seam:
-    """Runs the `on_before_optimizer_step` hooks and clips gradients. The update is next."""
-    return Seam(trainer.precision_plugin, "_after_closure")
-
-
-def reduce_loader_metrics(evaluation_loop: Any) -> Seam:
-    return Seam(evaluation_loop, "_store_dataloader_outputs")
-
-
-def next_loader(evaluation_loop: Any) -> Seam | None:
-    iterator = evaluation_loop._combined_loader._iterator
-    return Seam(iterator, "_use_next_iterator") if hasattr(iterator, "_use_next_iterator") else None
-
-
-def teardown(trainer: Trainer) -> Seam:
-    return Seam(trainer, "_teardown")
-
-
-def end_of_call(trainer: Trainer) -> Seam:
-    """The last thing that a healthy call does, after every `teardown` hook and the loggers."""
-    return Seam(vars(trainer)["profiler"], "describe")
-
-
-def steps_of_a_spawned_call(trainer: Trainer) -> list[Seam]:
-    """All that runs the user's code in a rank of `ddp_spawn` or `ddp_notebook`. Empty under any other launcher."""
-    if not isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
-        return []
+def other_steps_of_a_call(trainer: Trainer) -> list[tuple[object, str]]:
+    """The methods that run the user's code outside of every event."""
     hooks = ("setup_hook", "configure_model", "callback_hooks", "lightning_module_hook", "teardown_hook")
     return [
-        *(Seam(call, f"_call_{name}") for name in hooks),
-        *(Seam(trainer.strategy, name) for name in ("setup_environment", "setup")),
-        *(step(trainer) for step in (prepare_data, load_checkpoint, run_stage, teardown)),
-        Seam(trainer._checkpoint_connector, "restore_training_state"),
+        *((namespace_of(trainer).trainer.call, f"_call_{name}") for name in hooks),
+        *((trainer.strategy, name) for name in ("setup_environment", "setup")),
+        (trainer._checkpoint_connector, "restore_training_state"),
     ]
+
+
+def allow_config_to_be_saved_again(trainer: Trainer) -> None:
+    """`LightningCLI` refuses a folder that has a config file, which a run that goes on has put there itself."""
+    if cli := sys.modules.get(f"{namespace_of(trainer).__name__}.cli"):
+        for callback in callbacks(trainer):
+            if isinstance(callback, cli.SaveConfigCallback):
+                callback.overwrite = True
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
@@ -89,31 +74,25 @@ def callbacks(trainer: Trainer) -> list[Callback]:
 
 
 def trainer_behind(log: Any) -> Trainer | None:
-    module = getattr(log, "__self__", None)
-    return module._trainer if isinstance(module, LightningModule) else None
+    return getattr(getattr(log, "__self__", None), "_trainer", None)
 
 
-def take_over_signals(
-    trainer: Trainer, adopt: Callable[[], None], reassert: Callable[[], list[int]], patches: Patches
-) -> None:
-    """Lightning's SIGTERM handler runs a collective, and it broadcasts a flag before every batch."""
+def take_over_failures(trainer: Trainer, signals: StopSignals, patches: Patches, lasting: Patches) -> None:
     connector = trainer._signal_connector
 
-    def after_registration() -> None:
-        # On an error its teardown comes after ours, and would put our handlers back.
-        for number in reassert():
+    def register(original: Callable[[], None]) -> None:
+        signals.adopt()
+        original()
+        for number in signals.reassert():  # on an error its teardown comes after ours, and would put our handlers back
             connector._original_handlers.pop(number, None)
 
-    patches.before(connector, "register_signal_handlers", adopt)
-    patches.after(connector, "register_signal_handlers", after_registration)
+    # Lightning's SIGTERM handler runs a collective, and it broadcasts a flag before every batch.
+    patches.around(connector, "register_signal_handlers", register)
     patches.around(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda original: None)
-
-
-def pause_child_observer(patches: Patches) -> None:
-    """Lightning's launcher would SIGKILL every rank within 5 s of a death, perhaps in the middle of the save."""
     for thread in threading.enumerate():
-        if thread.name == "child-process-observer":
-            patches.around(thread, "_run", lambda original: False)
+        if thread.name == "child-process-observer":  # it would SIGKILL every rank within 5 s of a death
+            lasting.around(thread, "_run", lambda original: False)
+    torch_private.report_dead_workers_once(lasting)
 
 
 def uses_process_groups(trainer: Trainer) -> bool:
@@ -128,23 +107,23 @@ def ddp_comm_state(trainer: Trainer) -> object:
     return getattr(trainer.strategy, "_ddp_comm_state", None)
 
 
-def requested_checkpoint() -> str | None:
+def requested_checkpoint(trainer: Trainer) -> str | None:
     """The `ckpt_path` of the `fit` call that we are in, as the user gave it: what "last" means changes as it trains."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is Trainer.fit.__code__:
+        if frame.f_code is namespace_of(trainer).Trainer.fit.__code__:
             path = frame.f_locals["ckpt_path"]
             return None if path is None else str(path)
     return None
 
 
-def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
+def loaded_checkpoint(trainer: Trainer) -> StateDict:
     return trainer._checkpoint_connector._loaded_checkpoint
 
 
-def restore_everything(trainer: Trainer, path: str) -> dict[str, Any]:
+def restore_everything(trainer: Trainer, path: str) -> StateDict:
     """Load a checkpoint into a Trainer that is already set up."""
     connector = trainer._checkpoint_connector
-    connector._restore_modules_and_callbacks(path, **TRUSTED)
+    connector._restore_modules_and_callbacks(path, **trusting(trainer))
     checkpoint = connector._loaded_checkpoint
     connector.restore_training_state()
     connector.resume_end()
@@ -153,7 +132,7 @@ def restore_everything(trainer: Trainer, path: str) -> dict[str, Any]:
 
 def reload_weights(trainer: Trainer, path: str) -> None:
     connector = trainer._checkpoint_connector
-    connector.resume_start(path, **TRUSTED)
+    connector.resume_start(path, **trusting(trainer))
     connector.restore_model()
     connector._loaded_checkpoint = {}
 
@@ -193,9 +172,9 @@ def limit_train_batches(trainer: Trainer, batches: int) -> None:
     combined.limits = [min(limit, batches) for limit in combined.limits]
 
 
-def measured_train_batches(trainer: Trainer) -> Seam:
-    """The function that `setup_data` takes the epoch's length from."""
-    return Seam(sys.modules[type(trainer.fit_loop).__module__], "sized_len")
+def claim_train_batches(trainer: Trainer, batches: Callable[[], int | None], patches: Patches) -> None:
+    """Have `setup_data` take the epoch's length from `batches`."""
+    patches.around(sys.modules[type(trainer.fit_loop).__module__], "sized_len", lambda *_: batches())
 
 
 @contextmanager
@@ -210,10 +189,12 @@ def allowing_empty_loaders(trainer: Trainer) -> Iterator[None]:
         module.allow_zero_length_dataloader_with_multiple_devices = before
 
 
-def validates_by_time(trainer: Trainer) -> Seam | None:
-    """The decision whether to validate, if each rank takes it by its own clock."""
-    by_time = getattr(trainer, "_val_check_time_interval", None) is not None
-    return Seam(trainer.fit_loop.epoch_loop, "_should_check_val_fx") if by_time else None
+def agree_on_validation_by_time(trainer: Trainer, agree: Callable[[bool], bool], patches: Patches) -> None:
+    """Each rank would decide by its own clock."""
+    if getattr(trainer, "_val_check_time_interval", None) is not None:
+        patches.around(
+            trainer.fit_loop.epoch_loop, "_should_check_val_fx", lambda decide, fetcher: agree(decide(fetcher))
+        )
 
 
 @contextmanager
@@ -224,11 +205,6 @@ def inside_hook(module: LightningModule, name: str) -> Iterator[None]:
         yield
     finally:
         module._current_fx_name = before
-
-
-def evaluation_step(loop: Any) -> Seam:
-    """Called with the batch, its index, and its loader's index."""
-    return Seam(loop, "_evaluation_step")
 
 
 def evaluation_limits(loop: Any) -> list[float]:
@@ -264,19 +240,27 @@ def count_skipped_batches(trainer: Trainer, batches: int) -> None:
     train_fetcher(trainer).fetched += batches
 
 
-def length_of(loader: object) -> int | None:
-    return sized_len(loader)
-
-
 def may_cycle(trainer: Trainer) -> bool:
     """Whether a shorter training loader of several begins anew within an epoch."""
     combined: Any = trainer.fit_loop._combined_loader
     return len(combined.flattened) > 1 and combined._mode == "max_size_cycle"
 
 
-def trainers_logging(trainer: Trainer) -> Seam:
-    """Passes a row to each logger, on every rank."""
-    return Seam(trainer._logger_connector, "log_metrics")
+def length_of(trainer: Trainer, loader: object) -> object:
+    return sys.modules[type(trainer.fit_loop).__module__].sized_len(loader)
+
+
+def logger_connector(trainer: Trainer) -> object:
+    """Passes each row to each logger, on every rank."""
+    return trainer._logger_connector
+
+
+def all_loaders(trainer: Trainer) -> list[Any]:
+    return train_loaders(trainer) + (validation_loaders(trainer) or [])
+
+
+def batches_done(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.total.completed
 
 
 def is_accumulating(trainer: Trainer) -> bool:
@@ -289,17 +273,17 @@ def forget_restart(trainer: Trainer) -> None:
         loop.on_iteration_done()
 
 
-def loop_extras(trainer: Trainer) -> dict[str, Any]:
-    """What the loops hold beside their progress counters."""
-    fit_loop = trainer.fit_loop
-    return {
-        "batches_that_stepped": fit_loop.epoch_loop._batches_that_stepped,
-        "train_loader_epoch": fit_loop._last_train_dl_reload_epoch,
-        "validation_loader_epoch": fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch,
-    }
+def loop_extras(trainer: Trainer) -> tuple[int, float, float]:
+    """What the loops hold beside their counters: the loggers' step, and the epochs in which the loaders were built."""
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    return (
+        epoch_loop._batches_that_stepped,
+        fit_loop._last_train_dl_reload_epoch,
+        epoch_loop.val_loop._last_val_dl_reload_epoch,
+    )
 
 
-def restore_loop_extras(trainer: Trainer, extras: dict[str, Any]) -> None:
+def restore_loop_extras(trainer: Trainer, extras: LoopState) -> None:
     fit_loop = trainer.fit_loop
     fit_loop.epoch_loop._batches_that_stepped = extras["batches_that_stepped"]
     fit_loop._last_train_dl_reload_epoch = extras["train_loader_epoch"]
@@ -332,16 +316,16 @@ class Progress:
             if dataclasses.is_dataclass(value):
                 self._add((*path, name), value)
 
-    def capture(self) -> list[dict[str, Any]]:
+    def capture(self) -> list[StateDict]:
         return [vars(counter).copy() for _, counter in self._counters]
 
-    def restore(self, captured: list[dict[str, Any]]) -> None:
+    def restore(self, captured: list[StateDict]) -> None:
         for (_, counter), values in zip(self._counters, captured, strict=True):
             vars(counter).update(values)
 
-    def as_checkpoint_entry(self, captured: list[dict[str, Any]], extras: dict[str, Any]) -> dict[str, Any]:
-        fit_loop: dict[str, Any] = {name: {} for name in self._empty_states}
-        fit_loop["epoch_loop.state_dict"] = {"_batches_that_stepped": extras["batches_that_stepped"]}
+    def as_checkpoint_entry(self, captured: list[StateDict], batches_that_stepped: int) -> StateDict:
+        fit_loop: StateDict = {name: {} for name in self._empty_states}
+        fit_loop["epoch_loop.state_dict"] = {"_batches_that_stepped": batches_that_stepped}
         for (path, _), values in zip(self._counters, captured, strict=True):
             entry = fit_loop
             for name in path:
@@ -353,7 +337,7 @@ class Progress:
         return {"fit_loop": fit_loop, **others}
 
 
-def hyperparameter_entries(owner: Any) -> dict[str, Any]:
+def hyperparameter_entries(owner: Any) -> StateDict:
     """What Lightning's checkpoints store for a module's or a data module's `save_hyperparameters`."""
     if owner is None or not owner.hparams:
         return {}

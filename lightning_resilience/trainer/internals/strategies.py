@@ -6,19 +6,19 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.fabric.strategies import FSDPStrategy as FabricFSDPStrategy
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import FSDPStrategy
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
 from lightning_resilience._util.patches import Patches
+from lightning_resilience.trainer.namespace import Trainer, namespace_of
 
 
 def ensure_launcher(strategy: Any) -> None:
     """Where the ranks are started from outside, this one starts nothing. DDP has it there too."""
     if strategy.launcher is None:
         environment = strategy.cluster_environment
-        strategy._launcher = _SubprocessScriptLauncher(environment, strategy.num_processes, strategy.num_nodes)
+        launchers = namespace_of(strategy).strategies.launchers
+        strategy._launcher = launchers._SubprocessScriptLauncher(
+            environment, strategy.num_processes, strategy.num_nodes
+        )
 
 
 def cluster_environment(trainer: Trainer) -> object:
@@ -31,7 +31,7 @@ def start_method(strategy: object) -> str:
 
 
 @contextmanager
-def fsdp_on(device: torch.device) -> Iterator[None]:
+def fsdp_on(strategy: Any) -> Iterator[None]:
     """Lightning takes FSDP's device for a GPU. On a CPU, offloading a full state dict to the CPU also crashes."""
     from torch.distributed import device_mesh, fsdp
 
@@ -42,14 +42,13 @@ def fsdp_on(device: torch.device) -> Iterator[None]:
     def wrap(self: Any, *args: Any, **options: Any) -> None:
         start(self, *args, **options | {"device_id": device})
 
-    patches, wrapper = Patches(), fsdp.FullyShardedDataParallel
+    patches, wrapper, device = Patches(), fsdp.FullyShardedDataParallel, strategy.root_device
     start: Callable[..., None] = wrapper.__init__
     if device.type == "cpu":
         patches.around(device_mesh, "init_device_mesh", lambda original, _, shape: original("cpu", shape))
-        for module in (FSDPStrategy.__module__, FabricFSDPStrategy.__module__):
-            patches.around(sys.modules[module], "_get_full_state_dict_context", full_state_dict)
+        name = namespace_of(strategy).__name__
+        for package in (name, "lightning.fabric" if name == "lightning.pytorch" else "lightning_fabric"):
+            patches.around(sys.modules[f"{package}.strategies.fsdp"], "_get_full_state_dict_context", full_state_dict)
         patches.replace(wrapper, "__init__", wrap)
-    try:
+    with patches:
         yield
-    finally:
-        patches.undo()

@@ -1,0 +1,89 @@
+"""A rank that our agent has forked."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.processes import ProcessId
+from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.launch.launcher import Cluster, Launcher, Place, main_address
+from lightning_resilience.launch.result import AttemptResult
+from lightning_resilience.runs.run_folder import RunFolder
+
+
+class AgentLauncher(Launcher):
+    """Our agent, which learns what its ranks do from the files in the attempt's scratch folder."""
+
+    restarts = remembers = True
+    counts_interrupts = True
+    speaks_last = True
+
+    def __init__(self, folder: Path, store_address: tuple[str, int], world_size: int, first_rank: int) -> None:
+        self.world_size, self.first_rank = world_size, first_rank
+        self.folder = folder
+        self._agent = os.getpid()
+        self.store_address = store_address
+
+    @classmethod
+    def detect(cls, cluster: Cluster) -> Launcher | None:
+        """A Trainer that uses only some of the job's ranks, such as a test on rank 0 after `fit`, is on its own."""
+        agent = PROCESS.agent
+        return agent if agent is None or agent.world_size == cluster.world_size else Launcher()
+
+    @classmethod
+    def place(cls) -> Place | None:
+        if (agent := PROCESS.agent) is None:
+            return None
+        return Place(agent.first_rank + int(os.environ["LOCAL_RANK"]), agent.world_size, main_address())
+
+    @property
+    def job(self) -> int:
+        return self._agent
+
+    def call_folder(self, call: int) -> Path:
+        return self.folder / f"call-{call}"
+
+    def scratch(self, token: str, call: int, owners: list[ProcessId]) -> Path:
+        self.call_folder(call).mkdir(exist_ok=True)
+        return self.call_folder(call)
+
+    def enter_call(self, rank: int, call: int) -> None:
+        self._write(f"calling.{rank}", str(call).encode())
+
+    def leave_call(self, rank: int) -> None:
+        (self.folder / f"calling.{rank}").unlink(missing_ok=True)
+
+    def call_of(self, rank: int) -> int | None:
+        """The Trainer call that the rank is in, or died in."""
+        call = self._read(f"calling.{rank}")
+        return None if call is None else int(call)
+
+    def note_run_folder(self, folder: RunFolder, rank: int) -> None:
+        self._write("run-folder", folder.encode().encode())
+
+    def note_request_to_stop(self) -> None:
+        self._write("asked-to-stop", b"")
+
+    def was_asked_to_stop(self) -> bool:
+        return self._read("asked-to-stop") is not None
+
+    def run_folder(self) -> RunFolder | None:
+        found = self._read("run-folder")
+        return None if found is None else RunFolder.decode(found)
+
+    def report(self, result: AttemptResult) -> None:
+        self._write("ending", result.encode())
+
+    def result(self) -> AttemptResult | None:
+        data = self._read("ending")
+        return None if data is None else AttemptResult.decode(data)
+
+    def _write(self, name: str, data: bytes) -> None:
+        with write_whole(self.folder / name, durable=False) as file:
+            file.write(data)
+
+    def _read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return (self.folder / name).read_bytes()
+        return None

@@ -1,0 +1,1 @@
+"""The public classes, on the bases of `pytorch_lightning`."""

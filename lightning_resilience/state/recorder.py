@@ -1,0 +1,127 @@
+"""Makes a snapshot of each step, and keeps the rank's own state where it outlives the process."""
+
+from collections.abc import Callable, Sequence
+
+from torch.optim import Optimizer
+
+from lightning_resilience._util import serialization
+from lightning_resilience._util.console import say
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.state import optimizer_shards
+from lightning_resilience.state.gate import UpdateGate
+from lightning_resilience.state.model_state import CAP_BYTES, CopyBudget
+from lightning_resilience.state.slots import SlotKind, Slots
+from lightning_resilience.state.snapshot import Moment, SharedState, StepSnapshot
+from lightning_resilience.state.source import RankState, StateSource
+from lightning_resilience.state.staging import Staged, Staging
+from lightning_resilience.watch.device_queue import DeviceQueue, Event
+
+
+class StateRecorder:
+    """On a GPU the device's part arrives later, so each state is staged first and written once it is there."""
+
+    def __init__(
+        self,
+        sources: Sequence[StateSource],
+        optimizers: Sequence[Optimizer],
+        gate: UpdateGate,
+        slots: Slots,
+        queue: DeviceQueue,
+        control: ControlStore,
+    ) -> None:
+        self._sources, self._optimizers, self._gate, self._slots = sources, optimizers, gate, slots
+        self._queue, self._control, self._staging = queue, control, Staging(queue)
+        #: The keys that a provisional record must get right.
+        self.compared = [source.key for source in sources if source.needs_end_of_step]
+        self._staged_provisional: tuple[int, Staged | None, Event | None] | None = None
+        self._provisional: tuple[int, RankState] | None = None
+        #: Whether a provisional record has been the same as its snapshot in every step so far. None at first.
+        self._provisional_is_enough: bool | None = None
+        self._warned: set[str] = set()
+        queue.prepare_to_read()
+
+    def stage_provisional(self, serial: int) -> None:
+        """For a rank that dies between the all-reduce and its snapshot."""
+        self._staged_provisional = serial, self._stage(), self._queue.mark()
+        if not self._queue.runs_behind:
+            self.finish_provisional()
+
+    def finish_provisional(self) -> None:
+        if self._staged_provisional:
+            (serial, staged, copied), self._staged_provisional = self._staged_provisional, None
+            self._gate.await_pending()
+            self._gate.wait_for(copied)
+            if staged:
+                self._record("provisional", serial, local := staged.finish())
+                self._provisional = (serial, local) if self._queue.runs_behind else None
+
+    def take(self, serial: int, step: int, moment: Moment, capture_shared: Callable[[list[str]], SharedState]) -> bool:
+        """False if the state can't be recorded."""
+        gate, queue = self._gate, self._queue
+        if (staged := self._stage()) is None:
+            return False
+        try:
+            shared = capture_shared(staged.state[CopyBudget.key])
+        except Exception as error:  # the user's `state_dict`, which stock Lightning might never have called
+            self.warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="shared")
+            gate.wait_for(queue.mark())
+            self._record("snapshot", serial, staged.finish())
+            return False
+
+        def finish() -> StepSnapshot:
+            local, early = staged.finish(), self._provisional
+            if early and early[0] == serial and self._provisional_is_enough is not False:
+                self._provisional_is_enough = all(early[1][key] == local[key] for key in self.compared)
+            return StepSnapshot(serial, step, moment, shared, self._record("snapshot", serial, local))
+
+        if moment == "after_batch" and self._may_finish_later(serial):
+            gate.arrive_later(queue.mark(), finish)
+        else:
+            gate.wait_for(queue.mark())
+            gate.arrive(finish())
+        return True
+
+    def store(self, kind: SlotKind, serial: int, data: bytes, shard: bytes) -> None:
+        try:
+            self._slots.write(kind, serial, data, shard)
+        except OSError as error:
+            self.warn(f"a resume may not be exact, since a rank's own state can't be kept: {error}", topic="slots")
+
+    def warn(self, message: str, *, topic: str) -> None:
+        if topic not in self._warned and self._control.rank == 0:
+            say(message)
+        self._warned.add(topic)
+
+    def _may_finish_later(self, serial: int) -> bool:
+        """If this rank is killed before it does, its provisional record has to stand in."""
+        if not self._queue.runs_behind or self._slots.sharded:
+            return False
+        has_provisional = self._provisional is not None and self._provisional[0] == serial
+        return self._control.world_size == 1 or (has_provisional and bool(self._provisional_is_enough))
+
+    def _stage(self) -> Staged | None:
+        try:
+            return self._staging.stage(lambda: {source.key: source.capture() for source in self._sources})
+        except Exception as error:
+            if self._queue.is_readable():  # or else the next wait raises the device's own error
+                self.warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="local")
+            return None
+
+    def _record(self, kind: SlotKind, serial: int, state: RankState) -> bytes:
+        data = serialization.dumps(state)
+        if left_out := state[CopyBudget.key]:
+            self.warn(
+                f"{', '.join(left_out[:3])} outgrew the {CAP_BYTES >> 20} MB that a step may copy. "
+                "Training is not affected, but after a resume that state will not be exact.",
+                topic="cap",
+            )
+        self.store(kind, serial, data, self._small_shard() if kind == "snapshot" and self._slots.sharded else b"")
+        return data
+
+    def _small_shard(self) -> bytes:
+        states = [list(optimizer_shards.own_state(optimizer).values()) for optimizer in self._optimizers]
+        if serialization.tensor_bytes(states) <= CAP_BYTES:
+            return optimizer_shards.capture(self._optimizers, optimizer_shards.own_state)
+        message = "the optimizer's shards are too large to copy at each step, so a killed rank costs the unsaved steps."
+        self.warn(message, topic="shard")
+        return b""

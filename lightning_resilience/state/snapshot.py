@@ -1,0 +1,106 @@
+"""A finished step, less its weights."""
+
+from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple, TypedDict
+
+import torch
+
+from lightning_resilience._util.serialization import StateDict
+from lightning_resilience.state.host_side import HostSide
+
+#: `before_batch` follows a validation or an epoch's end; `finished` follows the last one.
+Moment = Literal["after_batch", "before_batch", "finished"]
+_MOMENTS: tuple[Moment, ...] = ("after_batch", "before_batch", "finished")
+
+
+def serial_of(batches_done: int, moment: Moment) -> int:
+    """Orders the snapshots of a run, and is the same on all ranks and in all attempts."""
+    return batches_done * len(_MOMENTS) + _MOMENTS.index(moment)
+
+
+class LoopState(TypedDict):
+    """What the training loop needs beside Lightning's own entries. It is stored, as docs/formats.md describes."""
+
+    batches_that_stepped: int
+    train_loader_epoch: float
+    validation_loader_epoch: float
+    batches_drawn: int
+    fetch_offset: int
+    iterated_early: bool
+    validation_workers: list[bool] | None
+    should_stop: bool
+    time: float
+    useful_seconds: float
+    changing: list[list[str]]
+    saver: int
+    samples_per_batch: int | None
+    optimizer_settings: list[dict[str, str]]
+    modes: dict[str, list[str]]
+    gradient_order: list[str]
+    syncs_buffers_next: bool
+
+
+class HookState(NamedTuple):
+    """What hooks can change without an update, apart from the weights."""
+
+    callbacks: dict[str, StateDict]
+    lr_schedulers: list[StateDict]
+    param_groups: list[list[StateDict]]
+    precision: StateDict
+    datamodule: StateDict
+
+
+class SharedState(NamedTuple):
+    """Copies of the small state that all ranks have in common."""
+
+    loop: LoopState
+    epoch: int
+    progress: list[StateDict]
+    hooks: HookState
+    mutated_weights: dict[str, torch.Tensor]
+    #: What outgrew the rank's own state.
+    left_out: Collection[str]
+    host_side: HostSide | None
+    #: The optimizers that have gradients built up.
+    accumulating: list[int]
+    write_counts: list[int]
+
+
+class StepSnapshot(NamedTuple):
+    """Together with the weights of its moment, it makes a checkpoint."""
+
+    serial: int
+    step: int
+    moment: Moment
+    shared: SharedState
+    #: This rank's own state, as plain data.
+    local: bytes
+
+
+class Overtaken(Exception):
+    """Training has moved on from the snapshot that was to be saved."""
+
+
+class Assembled(NamedTuple):
+    """A Lightning checkpoint, and what in it may be inexact."""
+
+    checkpoint: StateDict
+    differences: list[str]
+
+
+class HeldState(NamedTuple):
+    """A snapshot whose weights a rank still has."""
+
+    snapshot: StepSnapshot
+    #: The whole checkpoint, or None if the live weights are the snapshot's.
+    copy: Assembled | None = None
+    #: Whether the host has queued the next update, and the device has not come to it.
+    host_is_ahead: bool = False
+    #: Whether collectives were aborted, so that whatever has changed since the snapshot may be garbage.
+    after_abort: bool = False
+    is_intact: Callable[[], bool] = lambda: True
+
+    def check_intact(self) -> None:
+        """After reading the weights."""
+        if not self.is_intact():
+            raise Overtaken

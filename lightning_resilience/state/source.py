@@ -1,0 +1,26 @@
+"""The extension point for a new kind of resumable state."""
+
+from typing import Any
+
+#: A rank's own state at one step, by the keys of its sources.
+RankState = dict[str, Any]
+
+
+class StateSource:
+    """One kind of a rank's own state, which is captured in each step and put back by a resume."""
+
+    #: Its name in checkpoints, so it never changes. A checkpoint that lacks it leaves the source as it is.
+    key: str
+    #: Whether a resume is inexact if this state is of the step's middle, where the step's end has changed it.
+    needs_end_of_step = True
+
+    def capture(self) -> Any:
+        """Plain data (see `serialization.pack`) that shares nothing with the live state. No collective, no wait."""
+        raise NotImplementedError
+
+    def restore(self, state: Any, *, own: bool) -> str | None:
+        """Return why the result is not exact, if so. Unless `own`, another rank's state stands in for a lost one."""
+        return None
+
+    def rescan(self) -> None:
+        """Look for what is too slow to find at each step. Called after any pause in training."""

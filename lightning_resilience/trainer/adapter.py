@@ -1,0 +1,50 @@
+"""Turns Lightning's methods into events."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from lightning_resilience._util.patches import Patches
+from lightning_resilience.trainer.events import METHODS, LoopListener, MethodCall
+from lightning_resilience.trainer.namespace import Trainer
+
+
+class TrainerAdapter:
+    """Wraps a method once, when the first listener for its event is added."""
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer, self._patches = trainer, patches
+        self._listeners: dict[str, list[LoopListener]] = {}
+        patches.on_undo(self._listeners.clear)  # they hold the model and the loaders
+
+    def add(self, *listeners: LoopListener) -> None:
+        for listener in listeners:
+            for event, default in inspect.getmembers(LoopListener, inspect.isfunction):
+                if getattr(type(listener), event) is default:
+                    continue
+                for path in () if event in self._listeners else METHODS.get(event, ()):
+                    *owners, method = path.strip(".").split(".")
+                    owner = functools.reduce(getattr, owners, self._trainer)
+                    self._patches.around(owner, method, partial(self._call, event, owner))
+                # A new list, since a listener may add others while it hears an event.
+                self._listeners[event] = sorted([*self._listeners.get(event, ()), listener], key=attrgetter("order"))
+
+    def emit(self, event: Callable[[LoopListener], None]) -> None:
+        for listener in self._listeners.get(event.__name__, ()):
+            getattr(listener, event.__name__)()
+
+    def _call(self, event: str, owner: object, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = MethodCall(owner, list(args), kwargs)
+        with ExitStack() as contexts:
+            for listener in self._listeners.get(event, ()):
+                if (context := getattr(listener, event)(call)) is not None:
+                    contexts.enter_context(context)
+                if call.is_skipped:
+                    break
+            else:
+                call.result = method(*call.args, **call.kwargs)
+        return call.result

@@ -1,0 +1,89 @@
+"""Sets a fit up to be saved and resumed, in the stages in which Lightning makes what that needs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning_resilience._util.console import say
+from lightning_resilience.checkpoint.agreement import agree_on_checkpoint
+from lightning_resilience.checkpoint.rank_states import RankStates
+from lightning_resilience.state import optimizer_shards
+from lightning_resilience.state.recorder import StateRecorder
+from lightning_resilience.state.rng import InitialSeed
+from lightning_resilience.state.slots import Slots
+from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.adapter import TrainerAdapter
+from lightning_resilience.trainer.checkpoint_loader import CheckpointLoader
+from lightning_resilience.trainer.events import Around, LoopListener, MethodCall, Order
+from lightning_resilience.trainer.goodput_tracker import GoodputTracker
+from lightning_resilience.trainer.logger_resume import LoggerResume
+from lightning_resilience.trainer.parts import CallParts
+from lightning_resilience.trainer.resume import Resume
+from lightning_resilience.trainer.saves import Saves
+from lightning_resilience.trainer.step_recorder import StepRecorder
+from lightning_resilience.trainer.trainer_state import TrainerState, optimizer_settings
+from lightning_resilience.trainer.ways_to_save import why_state_cannot_be_saved
+
+
+class Checkpointing(LoopListener):
+    """Finds the checkpoint before the data is prepared, and adds the listeners that record once training is next."""
+
+    order = Order.SAVES
+
+    def __init__(self, parts: CallParts, adapter: TrainerAdapter, seed: InitialSeed) -> None:
+        self._parts, self._trainer, self._adapter, self._seed = parts, parts.trainer, adapter, seed
+        member = parts.membership
+        self._goodput = GoodputTracker(parts.trainer, member.folder, restarted=member.notice.restarted)
+        self._loader: CheckpointLoader | None = None
+
+    def prepare_data(self, call: MethodCall) -> Around:
+        return self._finding_checkpoint() if self._parts.emergency.is_enabled else None
+
+    @contextmanager
+    def _finding_checkpoint(self) -> Iterator[None]:
+        """Under watch, since checking or downloading a large one takes a while."""
+        parts, member = self._parts, self._parts.membership
+        files, restarted, seconds = (
+            member.folder.checkpoints,
+            member.notice.restarted,
+            parts.phases.deadlines.of("setup").limit,
+        )
+        with parts.phases.within("setup"):
+            trusts = restarted or parts.settings.resume
+            found = agree_on_checkpoint(
+                member.control, files, 2 * seconds, restarted=restarted, trust_other_hosts=trusts
+            )
+        if found:
+            internals.allow_config_to_be_saved_again(self._trainer)
+            self._loader = CheckpointLoader(self._trainer, files.path_of(found), files.shown(found), parts.patches)
+            self._adapter.add(self._loader)
+        yield
+        self._loggers = LoggerResume(self._trainer, member.folder, parts.patches)
+        self._loggers.open(member.notice.loggers, restarted=restarted, resumes=found is not None)
+
+    @contextmanager
+    def set_up_optimizers(self, call: MethodCall) -> Iterator[None]:
+        yield
+        self._optimizer_settings = optimizer_settings(self._trainer)
+
+    def run_stage(self, call: MethodCall) -> None:
+        """Not earlier: a learning rate finder trains and then takes it all back, and the optimizers must exist."""
+        parts, trainer, control = self._parts, self._trainer, self._parts.membership.control
+        if self._loader:
+            self._loggers.unmute()
+            self._loader.finish()
+        if reason := why_state_cannot_be_saved(trainer, is_set_up=True):
+            parts.emergency.begin_training(None)
+            if trainer.is_global_zero:
+                say(f"watching only: {reason}, so a failure is named but nothing is saved or resumed.")
+            return
+        state = TrainerState(
+            trainer, parts.queue, self._seed, self._loggers, self._goodput, self._optimizer_settings, parts.patches
+        )
+        slots = Slots(control.node, control.rank, sharded=any(map(optimizer_shards.is_sharded, trainer.optimizers)))
+        parts.patches.on_undo(slots.close)
+        recorder = StateRecorder(state.sources, trainer.optimizers, parts.gate, slots, parts.queue, control)
+        steps = StepRecorder(state, recorder, parts.gate, parts.phases, parts.patches)
+        saves = Saves(parts, state, recorder, steps, RankStates(control, slots, recorder.compared))
+        self._adapter.add(saves, self._goodput, steps, state.loaders)
+        if self._loader:
+            self._adapter.add(Resume(parts, self._loader, state, steps))

@@ -1,0 +1,95 @@
+"""Follows the training loaders through an epoch, so that a resume can move them to the same place."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from lightning_resilience._util.patches import Patches
+from lightning_resilience.state import loader_states
+from lightning_resilience.state.data_position import Milestones
+from lightning_resilience.state.source import StateSource
+from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.namespace import Trainer
+
+
+class LoaderTracker(LoopListener, StateSource):
+    """Its state is that of the loaders that have one. `LoaderPosition` puts it back."""
+
+    order, key, needs_end_of_step = Order.LOADERS, "loaders", False
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer = trainer
+        self.milestones = Milestones(trainer.strategy.root_device, partial(internals.train_loaders, trainer))
+        #: Whether the epoch's iterator is the one that was made along with its loader.
+        self.iterated_early = True
+        #: What the fetcher's count started from; not 0 after Lightning's own resume in the middle of an epoch.
+        self.fetch_offset = 0
+        #: A loader may not show its loaded state before it is drawn from.
+        self.restored_states: list[Any] | None = None
+        # From before the last batch was read ahead. Only loaders without a length are.
+        self._states_before_fetch: list[Any] | None = None
+        self._before_cycle: tuple[list[Any], int, bytes] | None = None
+        self._fetcher_patches = Patches()
+        patches.on_undo(self._fetcher_patches.undo)
+
+    def capture(self) -> list[Any] | None:
+        fetcher = internals.train_fetcher(self._trainer)
+        if self.restored_states is not None:
+            return self.restored_states
+        if fetcher.length is None and not internals.step_takes_iterator(fetcher):
+            return self._states_before_fetch
+        return loader_states.capture(internals.train_loaders(self._trainer))
+
+    @contextmanager
+    def set_up_train_loader(self, call: MethodCall) -> Iterator[None]:
+        if builds := internals.builds_train_loader(self._trainer):
+            self.milestones.reach("build")
+            self._fetcher_patches.undo()  # or the old fetcher, and so its workers, would live on
+            self._states_before_fetch = None
+        yield
+        if builds and (fetcher := internals.train_fetcher(self._trainer)):
+            # It comes between making an iterator and reading ahead.
+            self._fetcher_patches.after(fetcher, "reset", partial(self._before_fetch, fetcher))
+
+    def train_loader_built(self, call: MethodCall) -> None:
+        if not self.milestones.replaying:
+            self.iterated_early = True
+        if self.iterated_early:
+            self.milestones.reach("iterate")
+
+    def start_epoch(self, call: MethodCall) -> None:
+        self.milestones.reach("start")
+
+    @contextmanager
+    def start_iterator(self, call: MethodCall) -> Iterator[None]:
+        self.restored_states = None
+        if internals.epoch_makes_iterator(self._trainer):
+            self.iterated_early = False
+            self.milestones.reach("iterate")
+        self.fetch_offset = call.owner.batch_progress.current.ready
+        yield
+        self.milestones.reach("draw")
+        self.milestones.begin_epoch()
+
+    def train_batch(self, call: MethodCall) -> None:
+        self.restored_states = None
+        self._before_fetch(call.args[0])
+        if internals.may_cycle(self._trainer):  # a loader that begins anew shuffles with that moment's random numbers
+            iterators, batch = internals.train_iterators(self._trainer).iterators, self._trainer.fit_loop.batch_idx + 1
+            self._before_cycle = iterators[:], batch, self.milestones.random_state()
+
+    def on_train_batch_start(self) -> None:
+        if self._before_cycle:
+            (before, batch, state), self._before_cycle = self._before_cycle, None
+            if any(map(operator.is_not, before, internals.train_iterators(self._trainer).iterators)):
+                self.milestones.note_cycle(batch - self.fetch_offset, state)
+
+    def tear_down(self, call: MethodCall) -> None:
+        self._fetcher_patches.undo()
+
+    def _before_fetch(self, fetcher: Any) -> None:
+        if fetcher.length is None and fetcher.iterator is not None:
+            self._states_before_fetch = loader_states.capture(internals.train_loaders(self._trainer))

@@ -1,0 +1,27 @@
+"""What a `Runtime` hands to the listeners that save and resume."""
+
+from typing import NamedTuple
+
+from lightning_resilience._util.patches import Patches
+from lightning_resilience.checkpoint.emergency import EmergencyCheckpointer
+from lightning_resilience.launch.membership import Membership
+from lightning_resilience.state.gate import UpdateGate
+from lightning_resilience.trainer.namespace import Trainer
+from lightning_resilience.trainer.settings import Settings
+from lightning_resilience.watch.device_queue import DeviceQueue
+from lightning_resilience.watch.phases import Phases
+from lightning_resilience.watch.watchdog import Watchdog
+
+
+class CallParts(NamedTuple):
+    """They all last for one Trainer call."""
+
+    trainer: Trainer
+    settings: Settings
+    membership: Membership
+    phases: Phases
+    queue: DeviceQueue
+    gate: UpdateGate
+    emergency: EmergencyCheckpointer
+    watchdog: Watchdog
+    patches: Patches

@@ -1,0 +1,104 @@
+"""Gives the two checkpointers a way to save this Trainer, and tells them when a healthy fit calls for it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning_resilience._util.console import say
+from lightning_resilience.checkpoint.host_copies import HostCopies
+from lightning_resilience.checkpoint.periodic import PeriodicCheckpointer
+from lightning_resilience.checkpoint.plan import Saver
+from lightning_resilience.checkpoint.rank_states import RankStates
+from lightning_resilience.checkpoint.replica_saver import ReplicaSaver
+from lightning_resilience.checkpoint.schedule import Schedule, estimated_cost
+from lightning_resilience.state.recorder import StateRecorder
+from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.parts import CallParts
+from lightning_resilience.trainer.step_recorder import StepRecorder
+from lightning_resilience.trainer.trainer_state import TrainerState
+
+#: Above this only two ranks copy the state before a validation or an epoch's end. One failure leaves one of them.
+SMALL_STATE_BYTES = 256 * 2**20
+
+
+class Saves(LoopListener):
+    """From the start of training to its end."""
+
+    order = Order.SAVES
+
+    def __init__(
+        self, parts: CallParts, state: TrainerState, recorder: StateRecorder, steps: StepRecorder, ranks: RankStates
+    ) -> None:
+        self._parts, self._trainer, self._state, self._steps = parts, parts.trainer, state, steps
+        self._periodic: PeriodicCheckpointer | None = None
+        common = parts.membership.control, parts.gate, ranks, parts.membership.folder.checkpoints, parts.queue
+        if state.shards:
+            from lightning_resilience.trainer.sharded_checkpoints import sharded_saver
+
+            sharded = sharded_saver(state, state.shards, parts.phases.deadlines.of("checkpoint").limit, *common)
+        self._saver: Saver = sharded if state.shards else ReplicaSaver(*common, state.assemble, state.optimizer_shard)
+        keep = sharded.keep if state.shards else None
+        self._copies = HostCopies(state, recorder, parts.gate, parts.phases, self._trainer.world_size, keep)
+        self._has_shards = state.shards is not None or ranks.slots.sharded
+        parts.emergency.begin_training(self._saver, 10 * self._estimated_cost() * self._has_shards)
+
+    def _estimated_cost(self) -> float:
+        return estimated_cost(3 * self._state.size())  # the optimizer has no state yet
+
+    def run_epoch(self, call: MethodCall) -> None:
+        if self._periodic:
+            return
+        parts, attempts, now = self._parts, self._state.goodput.attempts, time.monotonic()
+        schedule = Schedule(
+            now,
+            self._estimated_cost(),
+            given_interval=parts.settings.interval,
+            end=now + parts.settings.seconds_left,
+            failures=max(len(attempts) - 1, 0),
+            seconds_run=attempts[-1].wall if attempts else 0.0,
+            takes_shard_copies=self._has_shards,
+        )
+        common = parts.watchdog, parts.gate, self._saver, parts.membership.folder
+        self._periodic = PeriodicCheckpointer(*common, self._copies, schedule, parts.settings.every_n_train_steps)
+
+    @contextmanager
+    def train_batch(self, call: MethodCall) -> Iterator[None]:
+        yield
+        if self._periodic and self._steps.has_recorded_step:
+            self._periodic.after_step(self._trainer.global_step, internals.batches_done(self._trainer))
+
+    def end_epoch(self, call: MethodCall) -> None:
+        """Validation and an epoch's last hooks may change the weights, as `WeightAveraging` does: copy them first."""
+        gate, trainer = self._parts.gate, self._trainer
+        gate.await_pending()
+        if gate.live and (snapshot := gate.last) is not None:
+            self._copies.keep_own_state(snapshot)
+            if trainer.global_rank in (0, trainer.world_size - 1) or self._state.size() <= SMALL_STATE_BYTES:
+                with self._parts.phases.within("checkpoint"):
+                    if self._periodic and trainer.world_size == 1:  # no other rank has a copy
+                        self._periodic.finish(with_upload=False)
+                    self._copies.keep_copy(snapshot)
+            self.on_risky_phase()
+
+    run_evaluation = end_epoch
+
+    def on_risky_phase(self) -> None:
+        if self._periodic:
+            self._periodic.before_risk()
+
+    def end_training(self, call: MethodCall) -> None:
+        """A restart runs the whole script again, and must not train again what is finished."""
+        member, phases, periodic, self._periodic = self._parts.membership, self._parts.phases, self._periodic, None
+        if periodic:
+            with phases.within("checkpoint"):  # or it might put a checkpoint into a folder that has been cleared
+                periodic.finish(with_upload=member.folder.url is None)
+        self._state.goodput.sum_up()
+        if member.launcher.restarts and member.launcher.remembers:
+            with phases.within("checkpoint"):
+                self._steps.take("finished")
+                ranks, patience = range(member.control.world_size), phases.deadlines.of("epoch_end").limit
+                outcome = self._parts.emergency.save("finished", ranks, patience=patience)
+                self._parts.gate.leave()
+            if outcome.problem and self._trainer.is_global_zero:
+                say(f"the finished training could not be saved ({outcome.problem}), so a restart would repeat it.")

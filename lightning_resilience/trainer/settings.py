@@ -1,0 +1,71 @@
+"""The callback's arguments, checked."""
+
+import math
+import os
+import time
+from dataclasses import dataclass
+from datetime import datetime
+
+from lightning_resilience._util.files import cache_root
+from lightning_resilience.runs.identity import check_run_name, digest
+from lightning_resilience.runs.storage import Root, check_writable
+from lightning_resilience.trainer.namespace import Trainer
+from lightning_resilience.watch.timeouts import Duration, Timeouts, to_seconds
+
+
+def read_time(end_time: datetime | str | None) -> datetime | None:
+    """A YAML config can hold only text."""
+    try:
+        return datetime.fromisoformat(end_time) if isinstance(end_time, str) else end_time
+    except ValueError:
+        raise ValueError(f"end_time must be a datetime, or text like '2030-01-31T18:00', not {end_time!r}.") from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As `ResilienceCallback` documents them."""
+
+    dirpath: str | os.PathLike[str] | None
+    timeouts: Timeouts
+    resume: bool
+    run_name: str | None
+    every_n_train_steps: int | None
+    train_time_interval: Duration | None
+    end_time: datetime | None
+    replay_batches: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dirpath, str | os.PathLike | None):
+            raise TypeError(f"dirpath must be a path or a URL, not {self.dirpath!r}.")
+        for name in ("resume", "replay_batches"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        check_run_name(self.run_name)
+        steps = self.every_n_train_steps
+        if steps is not None and (type(steps) is not int or steps < 1):
+            raise ValueError(f"every_n_train_steps must be a whole number from 1 up, not {steps!r}.")
+        if self.train_time_interval is not None:
+            to_seconds(self.train_time_interval, "train_time_interval")
+            if steps:
+                raise ValueError("Give every_n_train_steps or train_time_interval, not both.")
+        if not isinstance(self.end_time, datetime | None):
+            raise TypeError(f"end_time must be a datetime, such as datetime.now() + limit, not {self.end_time!r}.")
+
+    @property
+    def interval(self) -> float | None:
+        """The seconds between periodic saves, unless they are to be worked out."""
+        if self.every_n_train_steps:
+            return math.inf
+        return None if self.train_time_interval is None else to_seconds(self.train_time_interval, "")
+
+    @property
+    def seconds_left(self) -> float:
+        ends = [self.end_time.timestamp()] if self.end_time else []
+        if (slurms := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():
+            ends.append(int(slurms))
+        return min(ends, default=math.inf) - time.time()
+
+    def root(self, trainer: Trainer) -> Root:
+        """The folder that holds the runs' folders, checked to be writable."""
+        place = self.dirpath or os.path.join(trainer.default_root_dir, "resilience")
+        return check_writable(place, lambda url: cache_root() / "runs" / digest(url))

@@ -1,0 +1,128 @@
+"""Takes a snapshot after each update, and keeps the weights from being saved while they change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_resilience._util.patches import Patches
+from lightning_resilience.state.gate import UpdateGate
+from lightning_resilience.state.recorder import StateRecorder
+from lightning_resilience.state.snapshot import Moment, serial_of
+from lightning_resilience.trainer import internals
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.trainer_state import TrainerState
+from lightning_resilience.watch import nccl
+from lightning_resilience.watch.phases import Phases
+
+
+class StepRecorder(LoopListener):
+    """Moves the gate along with the training loop."""
+
+    order = Order.STEPS
+
+    def __init__(
+        self, state: TrainerState, recorder: StateRecorder, gate: UpdateGate, phases: Phases, patches: Patches
+    ) -> None:
+        self._state, self._trainer, self._queue = state, state.trainer, state.queue
+        self._recorder, self._gate, self._phases = recorder, gate, phases
+        #: Whether the batch that has just ended has a snapshot.
+        self.has_recorded_step = self._updating = False
+        self._paused = self._new_epoch = True
+        #: Whether gradients have built up since the last snapshot.
+        self._window_open = False
+        for optimizer in self._trainer.optimizers:
+            if isinstance(optimizer, Optimizer) and not self._trainer.lightning_module.automatic_optimization:
+                patches.on_undo(optimizer.register_step_pre_hook(self._before_bare_step).remove)
+                patches.on_undo(optimizer.register_step_post_hook(state.gradients.note_step).remove)
+
+    def start_iterator(self, call: MethodCall) -> None:
+        self._paused = self._new_epoch = True
+
+    @contextmanager
+    def train_batch(self, call: MethodCall) -> Iterator[None]:
+        if self._paused:
+            self._resume_training()
+        self._window_open = True
+        yield
+        self.has_recorded_step = self._updating and self.take("after_batch")
+
+    def on_before_backward(self) -> None:
+        self._state.gradient_order.begin_backward()
+        if self._trainer.world_size > 1 and not (internals.is_accumulating(self._trainer) or self._queue.is_capturing):
+            self._recorder.stage_provisional(self._next_serial)
+
+    def on_after_backward(self) -> None:
+        """The device has the whole backward pass to do, so waiting for what was queued before it costs nothing."""
+        self._recorder.finish_provisional()
+
+    @contextmanager
+    def prepare_update(self, call: MethodCall) -> Iterator[None]:
+        yield
+        self._begin_update()
+
+    def on_train_batch_end(self) -> None:
+        """The hooks that follow may change weights, even where no optimizer did."""
+        if self._trainer.lightning_module.automatic_optimization and not internals.is_accumulating(self._trainer):
+            self._begin_update()
+
+    def end_epoch(self, call: MethodCall) -> None:
+        self._gate.await_pending()
+        if self._gate.live:
+            self._state.changes.at_pause()
+            self._gate.leave()
+        self._paused = True
+
+    run_evaluation = end_epoch
+
+    def take(self, moment: Moment) -> bool:
+        """False if the state can't be recorded."""
+        serial, step = serial_of(internals.batches_done(self._trainer), moment), self._trainer.global_step
+        self._updating = self._window_open = False
+        self._gate.await_pending()
+        if self._state.changes.at_snapshot():
+            self._state.rescan()
+        if is_taken := self._recorder.take(serial, step, moment, self._state.capture_shared):
+            self._phases.note_snapshot(serial, step)
+        return is_taken
+
+    def continue_epoch(self, moment: Moment) -> None:
+        """Stand where a resume has put the Trainer."""
+        self._paused = self._new_epoch = False
+        self.take(moment)
+
+    @property
+    def _next_serial(self) -> int:
+        return serial_of(internals.batches_done(self._trainer) + 1, "after_batch")
+
+    def _resume_training(self) -> None:
+        # A new epoch clears the gradients, unless the user manages them.
+        fresh = not self._window_open or (self._new_epoch and self._trainer.lightning_module.automatic_optimization)
+        self._paused = self._new_epoch = False
+        self._state.rescan()
+        if self._gate.last is None:  # a restart from the beginning is exact without a checkpoint
+            self._state.changes.at_snapshot()
+            self._state.gradient_order.record()
+        elif fresh:
+            self.take("before_batch")
+
+    def _before_bare_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if len(args) == 1 and kwargs.get("closure") is None:  # an optimizer that bypasses Lightning's wrapper
+            self._begin_update()
+
+    def _begin_update(self) -> None:
+        """The gate: no update is queued behind a collective that has not finished, since an abort would release it."""
+        state, gate, queue = self._state, self._gate, self._queue
+        if self._updating or queue.is_capturing:
+            return
+        if state.host_may_run_ahead:
+            gate.await_pending()
+        else:
+            gate.wait_for(queue.mark())
+        if queue.runs_behind and nccl.has_failed():
+            raise RuntimeError("An NCCL communicator was aborted or has failed, so the gradients may be garbage.")
+        state.changes.at_update()
+        state.gradient_order.stop()
+        gate.leave(self._next_serial, queue.mark() if state.host_may_run_ahead else None)
+        self._updating = True
