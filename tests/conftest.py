@@ -4,18 +4,16 @@ import pytest
 
 from tests.harness.job import Job, Server
 from tests.harness.s3 import S3
+from tests.harness.traces import traces
 from tests.harness.web import Web
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """`make test` has time for the first case of each test that runs jobs. `make test-long` runs the others."""
-    seen = set()
-    for item in items:
-        test = item.path, item.originalname
-        if item.path.parent.name == "jobs" and test in seen:
-            item.add_marker("long")
-        seen.add(test)
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    """In the tests' own process. `toy.fit` does the same in each rank."""
+    with traces() as left:
+        yield
+    assert left == []
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +57,7 @@ def unbroken(server, tmp_path_factory):
     results, root, numbers = {}, tmp_path_factory.mktemp("stock"), itertools.count()
 
     def results_of(job):
-        key = job.script, job.ranks
+        key = job.pickled_script, job.ranks
         if key not in results:
             stock = Job(server, root / str(next(numbers)), job.script, use="stock", ranks=job.ranks)
             results[key] = stock.run().results()

@@ -1,18 +1,11 @@
 """`fetch` and `Artifact` in jobs of several ranks."""
 
 import os
+from functools import partial
 
 import pytest
 
-
-def script(web, text):
-    return f"""
-from lightning_resilience import Artifact, FetchError, fetch
-from lightning_resilience.sync import retries
-retries.FIRST_WAIT, URL = 0.01, "{web.url}"
-def note(path):
-    record("got", value=path and path.stat().st_size)
-{text}"""
+from tests.artifacts import in_jobs_scripts as scripts
 
 
 def sizes(run):
@@ -22,13 +15,7 @@ def sizes(run):
 @pytest.mark.parametrize("options", [{}, {"launcher": "torchrun"}, {"use": "callback"}, {"use": "stock"}], ids=str)
 def test_rank_zero_downloads_once_before_and_in_fit(job, web, options):
     web.plan = [503, "short", "ok", "reset"]
-    text = """
-def get(name):
-    note(fetch(URL + name, storage_options={"headers": {"X-Rank": str(RANK)}}))
-get("-before")
-fit(callbacks=[At("on_validation_start", lambda trainer: get("-in"), step=6)])
-"""
-    run = job(script(web, text), ranks=3, **options).run()
+    run = job(partial(scripts.fetches_before_and_in_fit, web.url), ranks=3, **options).run()
     assert (run.status, run.incidents) == (0, [])
     assert [size[-2:] for size in sizes(run)] == [[len(web.body)] * 2] * 3
     assert [request.headers["X-Rank"] for request in web.requests] == ["0"] * 5
@@ -36,18 +23,14 @@ fit(callbacks=[At("on_validation_start", lambda trainer: get("-in"), step=6)])
 
 def test_a_slow_download_on_rank_zero_alone_neither_hangs_nor_runs_into_a_deadline(job, web):
     web.plan = [(503, {"Retry-After": "3"})]
-    text = "fit(callbacks=[At('on_train_batch_start', lambda trainer: note(fetch(URL)), rank=0, step=8)])"
-    run = job(script(web, text), timeouts={"train_step": 2}).run()
+    run = job(partial(scripts.fetches_alone, web.url), timeouts={"train_step": 2}).run()
     assert (run.status, run.attempts, sizes(run)) == (0, 1, [[len(web.body)], []])
 
 
 def test_a_host_that_cannot_see_rank_zeros_file_gets_its_own_by_its_first_rank(job, web):
-    text = """
-os.environ["LIGHTNING_RESILIENCE_CACHE"] = os.environ["LIGHTNING_RESILIENCE_SCRATCH"] + "-disk"
-get = lambda trainer: note(fetch(URL, storage_options={"headers": {"X-Rank": str(RANK)}}))
-fit(callbacks=[At("on_train_batch_start", get, step=8)])
-"""
-    run = job(script(web, text), use="callback", launcher="hosts", hosts=[0, 0, 1, 1], ranks=4).run()
+    run = job(
+        partial(scripts.fetches_to_its_own_disk, web.url), use="callback", launcher="hosts", hosts=[0, 0, 1, 1], ranks=4
+    ).run()
     assert sizes(run) == [[len(web.body)]] * 4
     assert [request.headers["X-Rank"] for request in web.requests] == ["0", "2"]
 
@@ -55,8 +38,8 @@ fit(callbacks=[At("on_train_batch_start", get, step=8)])
 def test_a_download_that_fails_for_good_saves_the_training_and_leaks_no_secret(job, web):
     web.always = 403
     secret_url = web.url.replace("//", "//me:hunter2@") + "?signature=topsecret"
-    text = f"fit(callbacks=[At('on_validation_start', lambda trainer: fetch('{secret_url}'), step=12)])"
-    run = job(script(web, text)).run()
+    script = partial(scripts.fetches_at_step_12, secret_url)
+    run = job(script).run()
     assert (run.status, run.attempts, len(web.requests), run.verdicts) == (1, 1, 1, [("exception", [0])])
     assert [path.name[:13] for path in run.checkpoints] == ["step-00000012"]
     assert "HTTP 403" in run.incidents[0]["summary"] and "a restart would meet the same error" in run.said
@@ -68,7 +51,7 @@ def test_a_download_that_fails_for_good_saves_the_training_and_leaks_no_secret(j
 
 def test_when_the_downloading_rank_dies_the_job_restarts_and_downloads_again(job, web):
     web.plan = ["stall"]
-    run = job(script(web, "fit(callbacks=[At('on_validation_start', lambda trainer: note(fetch(URL)), step=6)])"))
+    run = job(partial(scripts.fetches_at_step_6, web.url))
     run.start().wait_until(lambda: web.requests)
     os.kill(run.pid(0), 9)
     assert (run.wait().status, run.verdicts, run.incidents[0]["phase"]) == (0, [("killed", [0])], "rank_zero")
@@ -77,14 +60,12 @@ def test_when_the_downloading_rank_dies_the_job_restarts_and_downloads_again(job
 
 def test_an_artifact_downloads_during_training_and_evaluation_waits_for_the_rest(job, web, unbroken):
     web.plan = [503, "held"]
-    text = """
-bundle = Artifact(URL)
-def evaluate(trainer):
-    record("needed")
-    note(bundle.get())
-fit(callbacks=[At("on_validation_start", evaluate, step=12)], callback={"artifacts": [bundle]})
-"""
-    run = job(script(web, text)).start().wait_for("needed", 2, rank=None).wait_until(lambda: len(web.requests) == 2)
+    run = (
+        job(partial(scripts.prefetches, web.url))
+        .start()
+        .wait_for("needed", 2, rank=None)
+        .wait_until(lambda: len(web.requests) == 2)
+    )
     assert not run.events("got", None)
     web.release.set()
     assert (sizes(run.wait()), len(web.requests)) == ([[len(web.body)]] * 2, 2)
@@ -93,11 +74,7 @@ fit(callbacks=[At("on_validation_start", evaluate, step=12)], callback={"artifac
 
 
 def test_a_wrong_url_ends_the_job_long_before_the_file_is_needed(job, web):
-    text = """
-pause = At("on_train_batch_end", lambda trainer: time.sleep(0.05))
-fit(callbacks=[pause], callback={"artifacts": [Artifact(URL)]}, max_epochs=-1)
-"""
-    run = job(script(web, text))
+    run = job(partial(scripts.prefetches_in_an_endless_fit, web.url))
     web.always = lambda: run.wait_for("batch", 3) and 404
     assert (run.run().status, run.attempts, run.verdicts) == (1, 1, [("exception", [0])])
     assert "HTTP 404. Check the URL." in run.output.splitlines()[-3]
@@ -106,15 +83,7 @@ fit(callbacks=[pause], callback={"artifacts": [Artifact(URL)]}, max_epochs=-1)
 
 def test_all_ranks_agree_that_an_optional_artifact_is_missing_and_try_again_later(job, web):
     web.always = 503
-    text = """
-bundle = Artifact(URL, required=False, retries=1)
-def evaluate(trainer):
-    if not trainer.sanity_checking:
-        note(bundle.get())
-        gate()
-fit(callbacks=[At("on_validation_start", evaluate)], callback={"artifacts": [bundle]})
-"""
-    run = job(script(web, text), ranks=3).start().wait_for("gate", 3, rank=None)
+    run = job(partial(scripts.needs_an_optional_artifact, web.url), ranks=3).start().wait_for("gate", 3, rank=None)
     web.always = "ok"
     run.open_gate()
     assert (run.wait().status, run.attempts, run.incidents) == (0, 1, [])
@@ -124,28 +93,13 @@ fit(callbacks=[At("on_validation_start", evaluate)], callback={"artifacts": [bun
 
 def test_an_optional_artifact_that_only_one_host_can_have_is_missing_on_all(job, web):
     web.plan, web.always = ["ok"], 404
-    text = """
-from lightning_resilience.artifacts import fetch as fetching
-fetching.PRECEDENCE = 1.0
-os.environ["LIGHTNING_RESILIENCE_CACHE"] = os.environ["LIGHTNING_RESILIENCE_SCRATCH"] + "-disk"
-fit(callbacks=[At("on_validation_start", lambda trainer: note(Artifact(URL, required=False).get()), step=6)])
-"""
-    run = job(script(web, text), use="callback", launcher="hosts", hosts=[0, 1]).run()
+    run = job(
+        partial(scripts.gets_an_optional_artifact_on_each_disk, web.url), use="callback", launcher="hosts", hosts=[0, 1]
+    ).run()
     assert (run.statuses, sizes(run), len(web.requests)) == ([0, 0], [[None]] * 2, 2)
 
 
 def test_an_earlier_failure_on_rank_zero_is_not_replayed_to_the_others(job, web):
     web.plan = [404]
-    text = """
-def alone(trainer):
-    try:
-        fetch(URL)
-    except FetchError:
-        record("failed")
-def together(trainer):
-    time.sleep(2 * (RANK == 0))
-    note(fetch(URL))
-fit(callbacks=[At("on_train_batch_start", alone, rank=0, step=2), At("on_train_batch_start", together, step=8)])
-"""
-    run = job(script(web, text)).run()
+    run = job(partial(scripts.fails_alone_and_fetches_together, web.url)).run()
     assert (len(run.events("failed")), run.incidents, sizes(run)) == (1, [], [[len(web.body)]] * 2)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+from functools import partial
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -11,11 +12,11 @@ from socketserver import TCPServer
 
 import pytest
 
-from tests.harness.job import fault
-from tests.jobs.test_examples import example
+from tests.cli import command_line_scripts as scripts
+from tests.harness.job import fault, place
+from tests.plugins.test_examples import example
 
 COMMAND = Path(sys.executable).with_name("lightning-resilience")
-HOSTILE = "<script>alert(1)</script> \x1b[2J"
 
 
 def command(*arguments):
@@ -28,14 +29,11 @@ def test_the_command_does_not_import_torch():
 
 
 def test_a_run_is_shown_while_it_lives_and_explained_and_drawn_afterwards(job):
-    script = f"""
-        def fail(trainer):
-            if first_time():
-                raise ValueError({HOSTILE!r})
-        hooks = [At("on_before_backward", fail, rank=1, step=8), At("on_train_batch_start", lambda _: gate(), step=15)]
-        fit(callbacks=hooks)
-    """
-    run = job(script, faults=[fault("kill", 0, 3)], timeouts={"train_step": 50}).start().wait_for("gate", 2, rank=None)
+    run = (
+        job(scripts.fails_with_markup, faults=[fault("kill", 0, 3)], timeouts={"train_step": 50})
+        .start()
+        .wait_for("gate", 2, rank=None)
+    )
     with subprocess.Popen([COMMAND, "status", "--watch", "--json", run.folder], stdout=subprocess.PIPE) as watch:
         statuses = map(json.loads, watch.stdout)
         live = next(status for status in statuses if [rank["step"] for rank in status["ranks"]] == [15, 15])
@@ -47,7 +45,13 @@ def test_a_run_is_shown_while_it_lives_and_explained_and_drawn_afterwards(job):
     assert "Restarts: 2. Steps lost: 0." in command("status", run.folder)
 
     told = command("explain", run.folder)
-    for part in ("raised ValueError", "train.py:4 in fail", "rank 0: waited in backward", "saved step 8", "1 earlier"):
+    for part in (
+        "raised ValueError",
+        f"{place(scripts.fails_with_markup, 'raise')} in fail",
+        "rank 0: waited in backward",
+        "saved step 8",
+        "1 earlier",
+    ):
         assert part in told and "\x1b" not in told
     first = min(run.folder.glob("**/incidents/*.json"))
     assert json.loads(command("explain", "--json", first)) == run.incidents[0]
@@ -67,17 +71,11 @@ def test_the_log_of_a_stock_job_under_torchrun_is_explained(job, kind, verdict):
     assert (incident["kind"], incident["culprit_ranks"]) == (verdict, [1])
 
 
-@pytest.mark.parametrize("trouble", ["time.sleep(600)", "1 / 0"])
+@pytest.mark.parametrize("trouble", ["hangs", "fails"])
 def test_a_slow_or_failing_hook_comes_after_the_save_and_stops_nothing(job, unbroken, trouble):
-    script = f"""
-        def told(incident):
-            record("told", value=[incident["culprit_ranks"], len(list(FOLDER.glob("**/step-*.ckpt")))])
-            {trouble}
-        fit(callback={{"on_incident": told}})
-    """
-    run = job(script, ranks=3, faults=[fault("kill", 0, 8)]).run()
+    run = job(partial(scripts.has_a_bad_hook, trouble), ranks=3, faults=[fault("kill", 0, 8)]).run()
     assert (run.results(), [event["value"] for event in run.events("told", None)]) == (unbroken(run), [[[0], 1]])
-    assert ("on_incident failed: ZeroDivisionError" in run.said) == (trouble == "1 / 0")
+    assert ("on_incident failed: ZeroDivisionError" in run.said) == (trouble == "fails")
 
 
 def test_the_webhook_example_posts_the_verdict(job):

@@ -14,12 +14,14 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 import lightning_resilience
 from lightning_resilience._compat import torch_needs
 from lightning_resilience._compat.needs import Needs
+from lightning_resilience.trainer import events
 from lightning_resilience.trainer.internals import needs as lightning_needs
 
 PACKAGE = Path(lightning_resilience.__file__).parent
 ALL_NEEDS = [
-    *(found for module in (torch_needs, lightning_needs) for found in vars(module).values() if type(found) is Needs),
-    *lightning_needs.LOGGERS.values(),
+    *(found for found in vars(torch_needs).values() if type(found) is Needs),
+    lightning_needs.needs_of("lightning.pytorch"),
+    *(lightning_needs.needs_of("lightning.pytorch", logger) for logger in lightning_needs._LOGGERS),
 ]
 PYTHONS_OWN = {"_exit", "_getframe", "_current_frames", "_replace", "_asdict", "_make"}
 # Each is read with a default, as it exists only in some versions or set-ups, or is a mere word and no attribute.
@@ -65,7 +67,8 @@ def test_every_private_name_that_we_use_is_listed():
     paths = [path for path in PACKAGE.rglob("*.py") if "needs" not in path.name and path.parent.name != "logs"]
     modules = {path: private_names(ast.parse(path.read_text())) for path in paths}
     ours = set().union(*(defined for defined, _ in modules.values()))
-    foreign = set(overridden_names())
+    wrapped = (name for paths in events.METHODS.values() for path in paths for name in path.split("."))
+    foreign = {*overridden_names(), *filter(is_private, wrapped)}
     for path, (_, used) in modules.items():
         # Where we reach into other libraries, a name is theirs even if we have one like it.
         foreign |= used if path.parent.name in ("_compat", "internals") else used - ours

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_resilience._util.console import name_ranks, say
+from lightning_resilience._util.console import name_ranks
 from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, describe_exception
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.diagnosis.stacks import Frame, users_frame
@@ -92,11 +92,6 @@ def test_a_users_own_connection_error_is_not_taken_for_a_lost_peer():
 )
 def test_the_users_own_line(files, expected):
     assert users_frame([Frame(file, index, "f") for index, file in enumerate(files)]).line == expected
-
-
-def test_text_from_a_job_cannot_drive_the_terminal_or_lose_the_prefix(capsys):
-    say("one\x1b[2J\rtwo\nthree")
-    assert capsys.readouterr().err == "[resilience] one\\x1b[2J\\rtwo\n[resilience] three\n"
 
 
 def decisions(max_restarts, *failures, finished=()):

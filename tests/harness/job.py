@@ -1,18 +1,21 @@
 """Runs a training script as a user would, and reads back what happened."""
 
+import base64
+import inspect
 import json
 import os
+import pickle
 import shutil
 import socket
 import subprocess
 import sys
-import textwrap
 import time
 from collections import Counter
 from pathlib import Path
 
 import psutil
 
+from tests.harness import toy
 from tests.harness.server import WarmProcess, ask
 
 TIME_LIMIT = 60
@@ -27,6 +30,13 @@ def free_port():
 def fault(kind, rank, step, hook="on_train_batch_start", **options):
     """The arguments of a `FaultInjector`."""
     return {"fault": kind, "rank": rank, "step": step, "hook": hook, **options}
+
+
+def place(function, text):
+    """The file and number of the first line in `function` that has `text`, as a verdict gives them."""
+    lines, first = inspect.getsourcelines(function)
+    number = next(number for number, line in enumerate(lines, first) if text in line)
+    return f"{Path(inspect.getfile(function)).name}:{number}"
 
 
 class Server:
@@ -51,11 +61,12 @@ class Server:
 class Job:
     """A script in a folder of its own. Starting it again is the user typing the same command again.
 
-    `use` is what `toy.fit` adds to the Trainer: "strategy", "callback" or "stock". `launcher` is "python",
-    "torchrun", or "hosts", which starts each rank by itself as Slurm does, on the host that `hosts` gives for it.
+    `script` is a function of a module that does not import pytest, or a `partial` of one. `use` is what `toy.fit` adds
+    to the Trainer: "strategy", "callback" or "stock". `launcher` is "python", "torchrun", or "hosts", which starts
+    each rank by itself as Slurm does, on the host that `hosts` gives for it.
     """
 
-    def __init__(self, server, folder, script="fit()", *, use="strategy", launcher="python", ranks=2, **options):
+    def __init__(self, server, folder, script=toy.fit, *, use="strategy", launcher="python", ranks=2, **options):
         self.server, self.folder, self.script = server, folder, script
         self.use, self.launcher, self.ranks = use, launcher, ranks
         self.cold, self.hosts = options.pop("cold", False), options.pop("hosts", None)
@@ -63,13 +74,15 @@ class Job:
         self.arguments, self.stdin = options.pop("arguments", ["train.py"]), options.pop("stdin", None)
         self.options = options
         folder.mkdir()
-        for helper in ("toy.py", "sharded.py", "simulated_gpu.py", "victim.py"):
-            shutil.copy(_HERE / helper, folder)
-        shutil.copy(_HERE.parents[1] / "examples/gpus.py", folder)
-        (folder / "train.py").write_text("from toy import *\n" + textwrap.dedent(script).lstrip("\n") + "\n")
+        shutil.copy(_HERE / "train.py", folder)
+
+    @property
+    def pickled_script(self):
+        return base64.b64encode(pickle.dumps(self.script)).decode()
 
     def environment(self):
         settings = {"use": self.use, "ranks": self.ranks, "folder": str(self.folder), **self.options}
+        settings |= {"checkout": str(_HERE.parents[1]), "script": self.pickled_script}
         env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "LIGHTNING_RES"))}
         env |= {"TOY": json.dumps(settings), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         env |= {
@@ -125,6 +138,7 @@ class Job:
         self.status = self.statuses[0]
         leftovers = self.server.clean_up(20)
         assert not leftovers, f"{leftovers} processes outlived the job:\n{self.output}"
+        assert [event["value"] for event in self.events("left behind", None)] == []
         return self
 
     def run(self):

@@ -1,4 +1,4 @@
-"""Has torch and Lightning imported, and forks a process in place of each `python ...` that a test starts.
+"""Has torch, Lightning and the package imported, and forks a process in place of each `python ...` that a test starts.
 
 The places where such a process would start another interpreter (Lightning's launcher, torchrun, our `exec`) are
 sent here too. Everything else about those processes is real. `cold=True` in a test bypasses all of this.
@@ -177,15 +177,22 @@ def first_pass(arguments):
     return arguments
 
 
+def start_package(arguments, first_on_path):
+    """The package notes how the script was started when it is imported, which here was before that."""
+    sys.argv, sys.path[0] = arguments, first_on_path
+    state = sys.modules["lightning_resilience._util.this_process"]
+    vars(state.PROCESS).update(vars(state.ProcessState()))
+
+
 def run(arguments):
     if arguments[0] == "-c":
-        sys.argv = ["-c", *arguments[2:]]
+        start_package(["-c", *arguments[2:]], "")
         exec(arguments[1], {"__name__": "__main__"})
     elif arguments[0] == "-m":
-        sys.argv, sys.path[0] = arguments[1:], os.getcwd()
+        start_package(arguments[1:], os.getcwd())
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
-        sys.argv, sys.path[0] = arguments, str(Path(arguments[0]).absolute().parent)
+        start_package(arguments, str(Path(arguments[0]).absolute().parent))
         runpy.run_path(str(Path(arguments[0]).absolute()), run_name="__main__")
 
 
@@ -196,12 +203,17 @@ if __name__ == "__main__":
     import s3fs  # noqa: F401
     import sklearn.datasets  # noqa: F401
     import torch._dynamo
+    import torch.distributed.algorithms.ddp_comm_hooks
     import torch.distributed.checkpoint
     import torch.distributed.fsdp
     import torch.distributed.optim
     import torch.distributed.run
     import torch.utils.tensorboard  # noqa: F401
 
+    import lightning_resilience.launch.agent
+    import lightning_resilience.plugins.sharded_strategies
+    import lightning_resilience.testing  # noqa: F401
+
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # end with the test run
-    sys.dont_write_bytecode = False  # or each process would compile the package again
+    sys.dont_write_bytecode = False  # or each process would compile the scripts again
     become(sys.argv[1], serve(sys.argv[1]))

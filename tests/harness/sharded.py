@@ -1,17 +1,15 @@
-"""The toy job with its model sharded in each way. Test scripts import it beside `toy`."""
+"""The toy job with its model sharded in each way."""
 
 import torch
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from toy import SETTINGS, Toy, fit, record
 
-from lightning_resilience import ResilientFSDP, ResilientModelParallel, Timeouts
+from tests.harness.toy import SETTINGS, Toy, fit, ours, pl, record
 
 
-class CpuFSDP(FSDPStrategy):
+class CpuFSDP(pl.strategies.FSDPStrategy):
     """As near to stock FSDP as a CPU allows."""
 
     def _setup_model(self, model):
@@ -45,20 +43,19 @@ class Sharded(Toy):
                 fully_shard(module, mesh=mesh or self.device_mesh["data_parallel"])
 
 
-def fit_sharded(kind, model_class=Sharded, ours=None, **arguments):
+def fit_sharded(kind, model_class=Sharded, options=None, **arguments):
     ranks, resilient = SETTINGS["ranks"], SETTINGS["use"] == "strategy"
-    options = (
-        {"timeouts": Timeouts(**SETTINGS.get("timeouts", {})), "max_restarts": 5, **(ours or {})} if resilient else {}
-    )
+    timeouts = ours.Timeouts(**SETTINGS.get("timeouts", {}))
+    options = {"timeouts": timeouts, "max_restarts": 5, **(options or {})} if resilient else {}
     if kind in ("fsdp", "hybrid fsdp"):
         options["auto_wrap_policy"] = {nn.Linear}
         if "hybrid" in kind:
             options |= {"sharding_strategy": "HYBRID_SHARD", "device_mesh": (2, 2) if resilient else "made later"}
-        strategy = (ResilientFSDP if resilient else CpuFSDP)(**options)
+        strategy = (ours.ResilientFSDP if resilient else CpuFSDP)(**options)
     else:
         tensor = 2 if "tensor" in kind else 1
         options |= {"data_parallel_size": ranks // tensor, "tensor_parallel_size": tensor}
-        strategy = (ResilientModelParallel if resilient else ModelParallelStrategy)(**options)
+        strategy = (ours.ResilientModelParallel if resilient else pl.strategies.ModelParallelStrategy)(**options)
     model_class.kind = kind
     trainer = fit(model_class, strategy=strategy, **arguments)
     record(

@@ -1,4 +1,4 @@
-"""A GPU and NCCL, played on a CPU as strictly as CUDA's documentation allows. Test scripts import it beside `toy`.
+"""A GPU and NCCL, played on a CPU as strictly as CUDA's documentation allows.
 
 - The training thread's operations on the device's tensors are only queued. Until a thread has run them, their results
   hold garbage.
@@ -8,6 +8,7 @@
 - A call from another thread breaks a graph's capture, and every call raises once the context is broken.
 """
 
+import functools
 import os
 import signal
 import sys
@@ -380,7 +381,10 @@ def _is_device_storage(storage):
     return getattr(storage, "place", None) == "device"
 
 
-def _install():
+@functools.cache
+def install():
+    global stream
+    stream = Stream()
     queues = device_queue
     queues.torch, queues.queue_of = _TorchWithCuda(), queues.CudaQueue
     queues.CudaQueue.holds = lambda _, tensor: place_of(tensor) == "device"
@@ -396,5 +400,4 @@ def _install():
     Device().__enter__()
 
 
-stream, _start = Stream(), threading.Thread.start
-_install()
+stream, _start = None, threading.Thread.start

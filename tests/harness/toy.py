@@ -5,31 +5,43 @@ import json
 import multiprocessing
 import os
 import random
-import sys  # noqa: F401
 import time
 from pathlib import Path
 
-import lightning.pytorch as pl
 import numpy as np
 import torch
 import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_resilience import ResilienceCallback, ResilientDDP, Timeouts, phase  # noqa: F401
 from lightning_resilience.checkpoint import schedule
 from lightning_resilience.comm import stalls
-from lightning_resilience.testing import FaultInjector
+from tests.harness.traces import traces
 
-SETTINGS = json.loads(os.environ["TOY"])
+IN_JOB = "TOY" in os.environ  # the tests' own process imports the scripts too, to name them
+SETTINGS = json.loads(os.environ["TOY"]) if IN_JOB else {"folder": ".", "ranks": 1, "use": "stock"}
 FOLDER = Path(SETTINGS["folder"])
 RANK = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK", 0))
 RANK += int(os.environ.get("NODE_RANK", 0)) * SETTINGS["ranks"] // 2  # a test has at most two nodes
 BATCHES, EPOCHS, BATCH_SIZE = 6, 3, 8
-if not SETTINGS.get("timed_saves"):  # or what a test finds on disk would depend on the machine's speed
-    schedule._SHORTEST_INTERVAL = schedule._SHORTEST_SHARD_COPY_INTERVAL = schedule._LEAST_WORK_AT_RISK = float("inf")
-multiprocessing.set_start_method("fork", force=True)  # most of these scripts have no guard for `__main__`
-stalls.STALL_SECONDS = SETTINGS.get("stall", stalls.STALL_SECONDS)
+
+if SETTINGS.get("old_namespace"):
+    import pytorch_lightning as pl
+
+    import lightning_resilience.pytorch_lightning as ours
+    from lightning_resilience.pytorch_lightning.testing import FaultInjector
+else:
+    import lightning.pytorch as pl
+
+    import lightning_resilience as ours
+    from lightning_resilience.testing import FaultInjector
+
+if IN_JOB:
+    if not SETTINGS.get("timed_saves"):  # or what a test finds on disk would depend on the machine's speed
+        schedule._SHORTEST_INTERVAL = schedule._SHORTEST_SHARD_COPY_INTERVAL = float("inf")
+        schedule._LEAST_WORK_AT_RISK = float("inf")
+    multiprocessing.set_start_method("fork", force=True)  # a class in a script's function can't be pickled
+    stalls.STALL_SECONDS = SETTINGS.get("stall", stalls.STALL_SECONDS)
 
 
 def record(event, at=None, value=None):
@@ -183,7 +195,7 @@ class Toy(pl.LightningModule):
 
 def make_trainer(callbacks=(), ddp=None, callback=None, **arguments):
     """`ddp` and `callback` are arguments for the strategy and for `ResilienceCallback`."""
-    use, ranks, timeouts = SETTINGS["use"], SETTINGS["ranks"], Timeouts(**SETTINGS.get("timeouts", {}))
+    use, ranks, timeouts = SETTINGS["use"], SETTINGS["ranks"], ours.Timeouts(**SETTINGS.get("timeouts", {}))
     callbacks = [
         *callbacks,
         *(FaultInjector(**fault, marker_dir=FOLDER / "faults") for fault in SETTINGS.get("faults", ())),
@@ -200,9 +212,9 @@ def make_trainer(callbacks=(), ddp=None, callback=None, **arguments):
             if {"buffer_sync", "broadcast_buffers"} & set(ddp or {})
             else {"buffer_sync": "every_step", **(ddp or {})}
         )
-        strategy = ResilientDDP(timeouts=timeouts, max_restarts=SETTINGS.get("max_restarts", 3), **(ddp or {}))
+        strategy = ours.ResilientDDP(timeouts=timeouts, max_restarts=SETTINGS.get("max_restarts", 3), **(ddp or {}))
     if use == "callback" or (callback and use != "stock"):
-        callbacks.append(ResilienceCallback(**{"timeouts": timeouts, **(callback or {})}))
+        callbacks.append(ours.ResilienceCallback(**{"timeouts": timeouts, **(callback or {})}))
     defaults = {"accelerator": "cpu", "devices": ranks, "strategy": strategy, "max_epochs": EPOCHS, "logger": False}
     defaults |= {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     return pl.Trainer(**defaults | {"default_root_dir": FOLDER} | arguments, callbacks=callbacks)
@@ -212,7 +224,10 @@ def fit(model_class=Toy, ckpt_path=None, name="end", **arguments):
     if not SETTINGS.get("unseeded"):
         pl.seed_everything(0, verbose=False)
     model, trainer = model_class(), make_trainer(**arguments)
-    trainer.fit(model, ckpt_path=ckpt_path)
+    with traces() as left:
+        trainer.fit(model, ckpt_path=ckpt_path)
+    if left:
+        record("left behind", value=left)
     for module in model.modules():  # FSDP2 leaves some weights gathered after an evaluation
         getattr(module, "reshard", int)()
     states = [optimizer.state.get(weight) or {} for optimizer in trainer.optimizers for weight in model.parameters()]

@@ -1,6 +1,7 @@
 """Jobs on several nodes, each in namespaces of its own. They share no disk unless a test says so."""
 
 import os
+from functools import partial
 
 import psutil
 import pytest
@@ -8,15 +9,10 @@ import torch
 
 from tests.harness.job import fault
 from tests.harness.network import Network, require
+from tests.hosts import nodes_scripts as scripts
 
 # A silent node is judged by the phase that it was last heard in.
 SHORT = dict.fromkeys(["first_step", "train_step", "eval_step", "epoch_end", "checkpoint"], 6)
-SCRIPT = """
-nodes = int(os.environ.get("GROUP_WORLD_SIZE", 2))
-layout = {} if SETTINGS["use"] == "stock" else {"devices": PER_NODE, "num_nodes": nodes}
-gates = [At("on_train_batch_start", lambda _, name=name: gate(name), step=step) for name, step in GATES.items()]
-fit(default_root_dir=FOLDER / "disk", callbacks=gates, **layout)
-"""
 
 
 @pytest.fixture
@@ -30,7 +26,7 @@ def network(tmp_path):
 @pytest.fixture
 def cluster(job, network):
     def make(per_node=1, gates=None, shares_disk=False, **options):
-        run = job(f"PER_NODE, GATES = {per_node}, {gates or {}}{SCRIPT}", ranks=2 * per_node, **options)
+        run = job(partial(scripts.on_nodes, per_node, gates or {}), ranks=2 * per_node, **options)
         run.processes, run.on_host = [], {}
 
         def start_node(number, torchrun=None):

@@ -1,32 +1,21 @@
 """Under plain `python train.py` the script behaves as with stock DDP, and is restarted when that can help."""
 
 import json
+from functools import partial
 
 import psutil
 import pytest
 
 from tests.harness.job import fault
+from tests.launch import agent_scripts as scripts
 
 
 def test_the_real_launch_of_a_module_frees_the_data_and_runs_like_stock(job):
-    script = """
-        import atexit, subprocess
-        helper = subprocess.Popen(["sleep", "600"])  # that of the first pass must end with the job too
-        atexit.register(helper.terminate)
-        ballast = np.ones(600 * 2**20, np.uint8) if "LOCAL_RANK" not in os.environ else None
-        arguments = sys.argv[1:]
-        del sys.argv[1:]
-        os.chdir("package")
-        atexit.register(lambda: record("atexit", value=Toy.__name__))
-        unclosed = open(FOLDER / f"unclosed-{RANK}", "w")
-        fit(callbacks=[At("on_train_start", lambda trainer: gate())])
-        unclosed.write("flushed at exit")
-        record("after", value=[arguments, __name__, __spec__.name, Path.cwd().name, sys.flags.no_user_site])
-        print(f"rank {RANK} says goodbye")
-        sys.exit(7)
-    """
     run = job(
-        script, cold=True, arguments=["-s", "-m", "package.train", "--name", "two words"], faults=[fault("kill", 0, 8)]
+        scripts.untidy_module,
+        cold=True,
+        arguments=["-s", "-m", "package.train", "--name", "two words"],
+        faults=[fault("kill", 0, 8)],
     )
     (run.folder / "package").mkdir()
     (run.folder / "train.py").rename(run.folder / "package" / "train.py")
@@ -39,18 +28,13 @@ def test_the_real_launch_of_a_module_frees_the_data_and_runs_like_stock(job):
         assert [event["value"] for event in run.events("after", rank)] == [
             [["--name", "two words"], "__main__", "package.train", "package", 1]
         ]
-        assert [event["value"] for event in run.events("atexit", rank)] == ["Toy"]
+        assert [event["value"] for event in run.events("atexit", rank)] == ["strategy"]
         assert (run.folder / f"unclosed-{rank}").read_text() == "flushed at exit"
         assert f"rank {rank} says goodbye" in run.output
 
 
 def test_the_runs_folder_and_the_seeds_are_pinned_across_attempts(job):
-    script = """
-        if "LOCAL_RANK" in os.environ:
-            record("drew", value=[torch.rand(1).item(), np.random.rand(), random.random()])
-        fit(default_root_dir=FOLDER / f"run-{time.time_ns()}")
-    """
-    run = job(script, unseeded=True, faults=[fault("kill", 1, 8)]).run()
+    run = job(scripts.draws_and_picks_a_folder, unseeded=True, faults=[fault("kill", 1, 8)]).run()
     assert (run.status, run.attempts, run.batches_redone) == (0, 2, 0)
     assert len(list(run.folder.glob("run-*/resilience/train*"))) == 1
     (first, again), (other, _) = ([event["value"] for event in run.events("drew", rank)] for rank in (0, 1))
@@ -91,32 +75,22 @@ def test_an_error_that_every_rank_raises_once_is_survived(job, unbroken):
 @pytest.mark.parametrize(
     ("script", "status", "attempts"),
     [
-        ("if RANK == 1: raise ValueError('outside')\nfit()", 1, 0),
-        ("fit()\nif RANK == 1: raise ValueError('outside')", 1, 1),
-        ("fit()\nif RANK == 1: sys.exit(0)\nfit()", 1, 1),
-        ("fit(callbacks=[At('on_train_batch_start', lambda trainer: sys.exit(5), step=8)])", 5, 1),
+        (scripts.raises_before_fit, 1, 0),
+        (scripts.raises_after_fit, 1, 1),
+        (scripts.exits_between_fits, 1, 1),
+        (scripts.exits_in_a_step, 5, 1),
     ],
 )
 def test_an_error_outside_a_trainer_call_or_a_deliberate_exit_restarts_nothing(job, script, status, attempts):
     run = job(script).run()
     assert (run.status, run.attempts, run.incidents) == (status, attempts, [])
-    assert "outside" not in script or "ValueError: outside" in run.output
+    assert "raises" not in script.__name__ or "ValueError: outside" in run.output
     assert "lightning_resilience/launch/rank.py" not in run.output
 
 
 @pytest.mark.parametrize("use", ["strategy", "callback"])
 def test_an_exception_reaches_the_users_handler_unchanged(job, use):
-    script = """
-        mine = KeyError("mine")
-        def fail(trainer):
-            if first_time():
-                raise mine
-        try:
-            fit(callbacks=[At("on_train_batch_start", fail, rank=0, step=8)])
-        except KeyError as error:
-            record("caught", value=[error is mine, error.args, vars(error)])
-    """
-    run = job(script, use=use).run()
+    run = job(scripts.catches_its_own_error, use=use).run()
     assert [event["value"] for event in run.events("caught")] == [[True, ["mine"], {}]]
     assert run.verdicts == [("exception", [0])]
     # Swallowing it on one rank does not make the job a success.
@@ -127,19 +101,7 @@ def test_an_exception_reaches_the_users_handler_unchanged(job, use):
     ("use", "ranks", "delay"), [("strategy", 2, 0), ("strategy", 2, 2), ("callback", 2, 0), ("callback", 1, 0)]
 )
 def test_a_sweep_goes_on_when_every_rank_handles_the_error(job, unbroken, use, ranks, delay):
-    script = f"""
-        class Pruned(Exception):
-            pass
-        def prune(trainer):
-            time.sleep({delay} * RANK)
-            raise Pruned
-        for trial in range(3):
-            try:
-                fit(name=trial, callbacks=[At("on_validation_end", prune, step=6)] if trial != 1 else [])
-            except Pruned:
-                record("done", trial, "pruned")
-    """
-    run = job(script, use=use, ranks=ranks).run()
+    run = job(partial(scripts.pruned_sweep, delay), use=use, ranks=ranks).run()
     assert run.results() == unbroken(run)
     assert (run.attempts, run.incidents, run.checkpoints) == (3, [], [])
     assert delay or run.said == ""
@@ -147,51 +109,26 @@ def test_a_sweep_goes_on_when_every_rank_handles_the_error(job, unbroken, use, r
 
 
 def test_a_culprit_that_hangs_in_its_own_shutdown_is_not_waited_for(job, unbroken):
-    script = """
-        try:
-            fit()
-        except RuntimeError:
-            record("shutting down")
-            time.sleep(600)
-    """
-    run = job(script, faults=[fault("raise", 1, 8)]).run()
+    run = job(scripts.hangs_in_shutdown, faults=[fault("raise", 1, 8)]).run()
     assert len(run.events("shutting down", 1)) == 1
     assert run.results() == unbroken(run)
 
 
 def test_a_rank_that_never_arrives_is_named_and_the_job_restarted(job):
-    script = """
-        if RANK == 1 and first_time():
-            time.sleep(600)
-        fit()
-    """
-    run = job(script, timeouts={"startup": 3}).run()
+    run = job(scripts.never_arrives, timeouts={"startup": 3}).run()
     assert (run.status, run.verdicts, run.incidents[0]["phase"]) == (0, [("hang", [1])], "startup")
 
 
 @pytest.mark.parametrize("options", [{}, {"use": "callback", "launcher": "hosts", "hosts": [0, 1]}])
-def test_a_rank_that_stalls_between_the_roll_call_and_its_first_heartbeat_is_named(job, options):
-    script = """
-        from lightning_resilience.launch import membership
-        if RANK == 1 and first_time():
-            membership.enable_dumps = lambda *_: gate()
-        fit()
-    """
-    run = job(script, timeouts={"startup": 3}, **options).start()
+def test_a_rank_that_stalls_between_the_rendezvous_and_its_first_heartbeat_is_named(job, options):
+    run = job(scripts.stalls_before_its_heartbeat, timeouts={"startup": 3}, **options).start()
     run.wait_until(lambda: run.incidents)
     assert run.incidents[0]["culprit_ranks"] == [1] and run.incidents[0]["phase"] == "startup"
     assert options or run.wait().status == 0
 
 
 def test_a_trainer_on_rank_zero_alone_works_after_the_fit(job):
-    script = """
-        trainer = fit()
-        if trainer.is_global_zero:
-            torch.distributed.destroy_process_group()
-            alone = pl.Trainer(accelerator="cpu", devices=1, logger=False, callbacks=[ResilienceCallback()])
-            record("tested", value=alone.test(trainer.lightning_module))
-    """
-    run = job(script).run()
+    run = job(scripts.evaluates_on_rank_zero).run()
     assert (run.status, run.said, len(run.events("tested"))) == (0, "", 1)
 
 
@@ -202,12 +139,7 @@ def test_no_agent_is_started_when_no_restart_is_allowed(job):
 
 
 def test_the_same_command_gets_the_seeds_of_the_run_that_it_resumes(job):
-    script = """
-        if "LOCAL_RANK" in os.environ:
-            record("split", value=torch.randperm(99).tolist())
-        fit()
-    """
-    run = job(script, unseeded=True, faults=[fault("preempt", 1, 8)])
+    run = job(scripts.splits_at_random, unseeded=True, faults=[fault("preempt", 1, 8)])
     assert [run.run().status for _ in range(3)] == [143, 0, 0]
     stopped, resumed, afresh = (event["value"] for event in run.events("split"))
     assert stopped == resumed != afresh
@@ -215,24 +147,11 @@ def test_the_same_command_gets_the_seeds_of_the_run_that_it_resumes(job):
 
 
 def test_a_successful_exit_from_the_handler_is_no_failure(job):
-    script = """
-        try:
-            fit()
-        except RuntimeError:
-            sys.exit(0)
-    """
-    run = job(script, faults=[fault("raise", None, 8)]).run()
+    run = job(scripts.exits_from_its_handler, faults=[fault("raise", None, 8)]).run()
     assert (run.status, run.faults_fired, run.attempts, run.incidents, run.said) == (0, 2, 1, [], "")
 
 
 def test_a_long_sweep_keeps_no_descriptor_or_thread_for_each_fit(job):
-    script = """
-        import gc, psutil, threading
-        for trial in range(6):
-            fit(max_steps=1, limit_val_batches=0)
-            gc.collect()
-            record("held", value=[psutil.Process().num_fds(), threading.active_count()])
-    """
-    run = job(script).run()
+    run = job(scripts.long_sweep).run()
     held = [event["value"] for event in run.events("held")]
     assert (run.status, run.checkpoints, held[-1]) == (0, [], held[1])

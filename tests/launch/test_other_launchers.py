@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness.job import fault
+from tests.launch import other_launchers_scripts as scripts
 
 
 @pytest.mark.parametrize("use", ["strategy", "callback"])
@@ -13,9 +14,13 @@ def test_every_restart_under_torchrun_works(job, unbroken, use):
         fault("raise", 1, 12, "on_validation_start"),
         fault("kill", 1, 15),
     ]
-    script = "fit(default_root_dir=FOLDER / f'run-{time.time_ns()}')"
     run = job(
-        script, use=use, launcher="torchrun", torchrun_restarts=4, faults=faults, timeouts={"train_step": 3}
+        scripts.picks_a_new_folder,
+        use=use,
+        launcher="torchrun",
+        torchrun_restarts=4,
+        faults=faults,
+        timeouts={"train_step": 3},
     ).run()
     assert run.verdicts == [("killed", [0]), ("hang", [1]), ("exception", [1]), ("killed", [1])]
     assert (run.results(), run.batches_redone, run.attempts) == (unbroken(run), 0, 5)
@@ -61,12 +66,7 @@ def test_one_device(job, unbroken, kind, status):
 
 
 def test_children_that_are_still_starting_notice_that_rank_zero_was_killed(job):
-    script = """
-        if RANK:
-            gate()
-        fit()
-    """
-    run = job(script, use="callback").start().wait_for("gate", rank=1)
+    run = job(scripts.waits_before_fit, use="callback").start().wait_for("gate", rank=1)
     run.process.send_signal(9)
     run.open_gate()
     assert "rank 0 exited before it began" in run.wait().output
@@ -92,32 +92,12 @@ def test_rank_zero_is_named_on_every_host_when_the_store_goes_with_it(job, kind)
 
 
 def test_nccls_signal_to_dump_does_not_outlive_its_attempt(job):
-    script = """
-        def look(trainer):
-            store = torch.distributed.distributed_c10d._get_default_store()._underlying_non_prefix_store
-            record("found", value=store.check(["exception_dump"]))
-            trainer.strategy.barrier()
-            store.set("exception_dump", "0000")
-        fit(callbacks=[At("on_fit_start", look)])
-    """
-    run = job(script, faults=[fault("kill", 1, 8)]).run()
+    run = job(scripts.sets_nccls_signal, faults=[fault("kill", 1, 8)]).run()
     assert [event["value"] for event in run.events("found", None)] == [False] * 4
 
 
 def test_torchs_native_log_is_silent_from_the_alarm_until_the_script_goes_on(job):
-    script = """
-        from contextlib import suppress
-        def log_natively(when):
-            print(f"<{when}>", file=sys.stderr, flush=True)
-            with suppress(RuntimeError):  # a connection that times out is logged from C++, with its frames
-                torch.distributed.TCPStore("127.0.0.1", 1, timeout=__import__("datetime").timedelta(seconds=0.05))
-            print(f"</{when}>", file=sys.stderr, flush=True)
-        with suppress(RuntimeError):
-            fit(callbacks=[At("on_save_checkpoint", lambda _: log_natively("saving"), step=3)])
-        fit(max_steps=1)
-        log_natively("later")
-    """
-    run = job(script, use="callback", ranks=1, faults=[fault("raise", 0, 3)]).run()
+    run = job(scripts.logs_natively, use="callback", ranks=1, faults=[fault("raise", 0, 3)]).run()
     assert "<saving>\n</saving>" in run.output
     assert "[c10d]" in run.output.partition("<later>")[2]
 
@@ -129,30 +109,16 @@ def test_a_lost_host_is_unreachable_and_the_resume_says_what_differs(job):
     assert "but not exactly: the random numbers, buffers and metrics of rank 1 were not recorded" in run.said
 
 
-WATCHED_ONLY = {
-    "post-local SGD": """
-        from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
-        state = PostLocalSGDState(None, None, start_localSGD_iter=2)
-        fit(ddp={"ddp_comm_state": state, "ddp_comm_hook": post_localSGD_hook, "model_averaging_period": 4})
-    """,
-    "DDP does not keep all ranks' weights equal": """
-        class Unwrapped(pl.strategies.DDPStrategy):
-            def configure_ddp(self):
-                pass
-        fit(strategy=Unwrapped())
-    """,
-    "Sharded keeps its state in its own way": """
-        class Sharded(pl.strategies.DDPStrategy):
-            def save_checkpoint(self, *args, **kwargs):
-                raise NotImplementedError
-        fit(strategy=Sharded())
-    """,
-}
-
-
-@pytest.mark.parametrize("reason", WATCHED_ONLY)
-def test_state_that_is_not_replicated_is_watched_but_not_saved(job, reason):
-    run = job(WATCHED_ONLY[reason], use="callback", faults=[fault("kill", 1, 8)]).run()
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (scripts.post_local_sgd, "post-local SGD"),
+        (scripts.unwrapped, "DDP does not keep all ranks' weights equal"),
+        (scripts.saves_in_its_own_way, "Sharded keeps its state in its own way"),
+    ],
+)
+def test_state_that_is_not_replicated_is_watched_but_not_saved(job, script, reason):
+    run = job(script, use="callback", faults=[fault("kill", 1, 8)]).run()
     assert (run.status, run.verdicts, run.checkpoints) == (137, [("killed", [1])], [])
     assert reason in next(line for line in run.said.splitlines() if "watching only" in line)
 
@@ -171,6 +137,6 @@ def test_an_unseeded_script_that_nothing_pins_is_told_so(job):
 
 
 def test_forked_ranks_train_as_without_the_callback(job):
-    stock, watched = (job("fit(ddp={'start_method': 'fork'})", use=use).run() for use in ("stock", "callback"))
+    stock, watched = (job(scripts.forks_its_ranks, use=use).run() for use in ("stock", "callback"))
     assert (watched.status, watched.said) == (0, "")
     assert watched.events("done")[0]["value"]["parameters"] == stock.events("done")[0]["value"]["parameters"]

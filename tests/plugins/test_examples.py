@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.plugins import examples_scripts as scripts
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -63,29 +65,6 @@ def test_the_other_incidents_end_a_stock_job(job, name):
     assert run.status != 0 and ("gloo" in run.output or "terminated" in run.output) and not run.said
 
 
-# The samples' own functions, and a loopback server in place of their URLs.
-AROUND_SAMPLES = """
-import types
-from datetime import timedelta
-from lightning_resilience import *
-LightningModule, corpus = pl.LightningModule, "text"
-AutoModel = types.SimpleNamespace(from_pretrained=str)
-def build_vocabulary(text, min_count):
-    return [text]
-def export_and_upload(*_):
-    record("called", "export")
-def evaluate(_, folder):
-    record("called", "evaluate")
-def Trainer(**arguments):
-    make_trainer(max_epochs=1, **arguments).fit(Toy())
-for number, sample in enumerate(json.loads((FOLDER / "samples.json").read_text())):
-    exec(sample, {} if "pytorch_lightning" in sample else globals())
-    record("sample", number)
-Model.on_validation_end(None)
-on_validation_end(types.SimpleNamespace(trainer=types.SimpleNamespace(is_global_zero=True)))
-"""
-
-
 def test_the_code_samples_in_the_docs_run(job, web):
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as packed:
         packed.writestr("a.txt", "a")
@@ -94,7 +73,7 @@ def test_the_code_samples_in_the_docs_run(job, web):
     text = re.sub(r'(?<=\(")(https|s3)://[^"]+', web.url, text)
     text = re.sub(r'(?<=sha256=")[^"]+', hashlib.sha256(web.body).hexdigest(), text)
     samples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    run = job(AROUND_SAMPLES)
+    run = job(scripts.run_samples)
     (run.folder / "samples.json").write_text(json.dumps(samples))
     assert (run.run().status, len(run.events("sample"))) == (0, len(samples)) and len(samples) > 8
     assert [event["at"] for event in run.events("called")] == ["evaluate", "export"]

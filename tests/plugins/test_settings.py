@@ -66,3 +66,18 @@ def test_the_strategy_and_the_callback_can_be_pickled():
 def test_the_package_and_the_diagnosis_load_without_torch():
     code = "import sys, lightning_resilience.diagnosis.verdict; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"every_n_train_steps": 0},
+        {"train_time_interval": -1},
+        {"every_n_train_steps": 5, "train_time_interval": 60},
+        {"end_time": 3600},
+        {"replay_batches": "yes"},
+    ],
+)
+def test_a_bad_argument_is_named(arguments):
+    with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
+        ResilienceCallback(**arguments)

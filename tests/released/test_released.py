@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.cli.main import main
 from lightning_resilience.runs import identity
 from lightning_resilience.runs.call_site import CallSite
+from tests.released import released_scripts as scripts
 from tests.released import train
 
 STORED = Path(__file__).with_name("0.1.0")
@@ -83,11 +85,6 @@ def test_pickled_plugins_have_all_that_new_ones_have(lightning, namespace):
 
 
 def test_pickled_plugins_train_save_and_resume(job):
-    script = f"""
-        import pickle
-        stored = pickle.loads(Path({str(STORED / "lightning_resilience.pickle")!r}).read_bytes())
-        fit(strategy=stored["ddp"], callbacks=[stored["callback"], stored["injector"]])
-    """
-    run = job(script, use="stock").run()
+    run = job(partial(scripts.trains_with_pickled_plugins, STORED / "lightning_resilience.pickle"), use="stock").run()
     assert (run.verdicts, run.checkpoints[-1].parent.parent.name) == ([("exception", [0])], "pickled")
     assert (run.run().results()["done", 0, "end"]["step"], run.batches_redone) == (18, 0)

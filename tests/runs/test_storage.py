@@ -1,18 +1,19 @@
 """Checkpoints at a URL, damaged ones, and ones that only some host has."""
 
 import shutil
+from functools import partial
 
 import pytest
 
 from tests.harness.job import fault
-
-ON_S3 = "fit(callback={'dirpath': 's3://bucket/runs'} if SETTINGS['use'] != 'stock' else None)"
+from tests.harness.toy import Toy, fit
+from tests.runs import storage_scripts as scripts
 
 
 def test_a_run_on_s3_resumes_on_a_new_machine_and_is_cleaned_up(job, unbroken, s3):
     refusals = ["500 Internal Server Error"] * 2
     s3.door = lambda request: request["PATH_INFO"].endswith(".ckpt") and refusals and refusals.pop()
-    run = job(ON_S3, use="callback", faults=[fault("kill", 0, 8)], env={"AWS_MAX_ATTEMPTS": "1"}).run()
+    run = job(scripts.on_s3, use="callback", faults=[fault("kill", 0, 8)], env={"AWS_MAX_ATTEMPTS": "1"}).run()
     (key,) = s3.keys(".ckpt")
     assert not refusals and "step-00000008" in key
     s3.client.put_object(Bucket="bucket", Key=(mine := key.replace("step-", "mine-")), Body=b"x")
@@ -30,7 +31,7 @@ def test_with_s3_down_a_restart_uses_the_local_copy_and_the_agent_uploads_at_the
         return (refused.append(request), "403 Forbidden")[1] if is_first else None
 
     s3.door = door
-    script = ON_S3.replace("fit(", "fit(callbacks=[At('on_train_batch_start', lambda _: gate(), step=4)], ")
+    script = partial(scripts.on_s3, gate_at=4)
     run = job(script, faults=[fault("kill", 1, 3), fault("preempt", 1, 8)]).start()
     run.wait_for_output("uploading to s3://bucket/runs/").open_gate()
     assert (run.wait().status, run.batches_redone, bool(refused)) == (143, 0, True)
@@ -38,15 +39,15 @@ def test_with_s3_down_a_restart_uses_the_local_copy_and_the_agent_uploads_at_the
 
 
 def test_a_job_that_is_under_way_outlasts_an_outage(job, s3):
-    script = ON_S3.replace("fit(", "trainer = fit(callbacks=[At('on_train_batch_start', lambda _: gate(), step=7)], ")
-    run = job(script + "\ntrainer.test(Toy())", faults=[fault("kill", 1, 8)]).start().wait_for("gate")
+    script = partial(scripts.on_s3, gate_at=7, then_tests=True)
+    run = job(script, faults=[fault("kill", 1, 8)]).start().wait_for("gate")
     s3.door = lambda request: "403 Forbidden"
     run.open_gate()
     assert (run.wait().status, run.attempts, run.batches_redone) == (0, 3, 0)
 
 
 def test_a_working_copy_does_not_revive_a_run_that_was_deleted_and_begun_again(job, s3):
-    run = job(ON_S3, use="callback", faults=[fault("kill", 1, 14)]).run()
+    run = job(scripts.on_s3, use="callback", faults=[fault("kill", 1, 14)]).run()
     for key in s3.keys(""):
         s3.client.delete_object(Bucket="bucket", Key=key)
     run.options["faults"], run.env = [fault("kill", 1, 4)], {"LIGHTNING_RESILIENCE_CACHE": str(run.folder / "other")}
@@ -56,14 +57,14 @@ def test_a_working_copy_does_not_revive_a_run_that_was_deleted_and_begun_again(j
 
 @pytest.mark.parametrize("url", ["s3://no-such-bucket/runs", "nonsense://runs"])
 def test_a_url_that_cannot_be_written_is_refused_before_training(job, s3, url):
-    run = job(f"fit(callback={{'dirpath': {url!r}}})").run()
+    run = job(partial(fit, callback={"dirpath": url})).run()
     assert (run.status, run.attempts) == (1, 0)
     assert f"OSError: Recovery checkpoints can't be written to {url}: " in run.output
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])
 def test_a_damaged_newest_checkpoint_is_skipped_by_all_ranks(job, unbroken, damage):
-    script = "fit(lambda: Toy(width=500), callback={'every_n_train_steps': 4})"
+    script = partial(fit, partial(Toy, width=500), callback={"every_n_train_steps": 4})
     run = job(script, use="callback", faults=[fault("kill", 1, 9)]).run()
     newest = run.checkpoints[-1]
     data = bytearray(newest.read_bytes())
@@ -74,14 +75,7 @@ def test_a_damaged_newest_checkpoint_is_skipped_by_all_ranks(job, unbroken, dama
 
 
 def test_two_live_jobs_never_share_a_folder_even_without_file_locks(job):
-    script = """
-        import errno, fcntl
-        def no_locks(*_):
-            raise OSError(errno.ENOLCK, "no locks")
-        fcntl.lockf = no_locks
-        fit(callback={"dirpath": FOLDER.parent / "shared"}, callbacks=[At("on_train_batch_start", lambda _: gate())])
-    """
-    jobs = [job(script, use="callback", ranks=1).start().wait_for("gate") for _ in range(2)]
+    jobs = [job(scripts.has_no_file_locks, use="callback", ranks=1).start().wait_for("gate") for _ in range(2)]
     assert len(list(jobs[0].folder.parent.glob("shared/*"))) == 2
     for run in jobs:
         run.open_gate()

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.harness.job import fault
+from tests.harness.toy import fit
+from tests.slurm import slurm_scripts as scripts
 
 BATCH_SCRIPT = Path(__file__).parents[2] / "examples/train.sbatch"
-GATED = "fit(callbacks=[At('on_train_batch_start', lambda _: gate(), step=8)], {})"
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def submit(job, slurm):
 
 @pytest.mark.parametrize("cause", ["signal", "time limit", "preemption"])
 def test_the_job_saves_is_requeued_once_and_resumes_exactly(submit, slurm, unbroken, cause):
-    run = submit(GATED.format(""), sbatch="--signal=CONT@1" * (cause == "time limit"))
+    run = submit(scripts.gated, sbatch="--signal=CONT@1" * (cause == "time limit"))
     run.until(lambda: len(run.events("gate", None)) == 2)
     slurm.run(
         {
@@ -51,32 +52,32 @@ def test_the_job_saves_is_requeued_once_and_resumes_exactly(submit, slurm, unbro
 
 
 def test_a_failed_rank_restarts_the_job_inside_its_allocation(submit, unbroken):
-    run = submit("fit(default_root_dir=FOLDER / str(time.time_ns()))", faults=[fault("kill", 0, 8)], use="callback")
+    run = submit(scripts.picks_a_new_folder, faults=[fault("kill", 0, 8)], use="callback")
     assert (run.end(), run.attempts, run.verdicts) == (("COMPLETED", 0), 2, [("killed", [0])])
     assert (run.results(), run.batches_redone, run.checkpoints) == (unbroken(run), 0, [])
 
 
 def test_the_same_error_twice_ends_the_job(submit):
-    run = submit("fit()", faults=[fault("raise", 1, 8, once=False)])
+    run = submit(fit, faults=[fault("raise", 1, 8, once=False)])
     assert (run.end(), run.attempts) == (("FAILED", 0), 2)
     assert "the same error came twice" in run.said
 
 
 def test_scancel_saves_and_never_requeues(submit, slurm):
-    run = submit(GATED.format(""), sbatch="--time=10")
+    run = submit(scripts.gated, sbatch="--time=10")
     run.until(lambda: len(run.events("gate", None)) == 2)
     slurm.run(f"scancel {run.id}")
     assert (run.end(), len(run.checkpoints), "requeueing" in run.said) == (("CANCELLED", 0), 1, False)
 
 
 def test_auto_requeue_false_never_requeues(submit, slurm):
-    run = submit(GATED.format("plugins=pl.plugins.environments.SLURMEnvironment(auto_requeue=False)"), "--time=10")
+    run = submit(scripts.without_requeue, "--time=10")
     run.until(lambda: len(run.events("gate", None)) == 2)
     slurm.run(f"scancel --signal=TERM {run.id}")
     assert (run.end()[1], len(run.checkpoints), "requeueing" in run.said) == (0, 1, False)
 
 
 def test_a_task_count_that_does_not_match_is_explained(submit):
-    run = submit("fit()", sbatch="--ntasks-per-node=1")
+    run = submit(fit, sbatch="--ntasks-per-node=1")
     assert (run.end(), run.attempts) == (("FAILED", 0), 0)
     assert "--ntasks-per-node=" in run.output and "devices=2" in run.output

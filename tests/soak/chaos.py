@@ -8,19 +8,21 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import psutil
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.harness.job import TIME_LIMIT, Job
+from tests.soak import scripts
 
 SIGNALS = {
     "kill": signal.SIGKILL,
     "stop": signal.SIGSTOP,
     "segfault": signal.SIGSEGV,
-    "exception": signal.SIGRTMIN + 1,
-    "hang": signal.SIGRTMIN + 2,
+    "exception": scripts.RAISE,
+    "hang": scripts.HANG,
 }
 FAULTS = [*SIGNALS, "terminate", "two at once", "during a save", "during a recovery"]
 MUST_BE_ZERO = ["hangs", "leftover processes", "unloadable checkpoints", "wrong culprits", "silent differences"]
@@ -42,19 +44,13 @@ class Tally:
     jobs: Counter = field(default_factory=Counter)
 
 
-def script_of(way, epochs, cadence):
-    arguments = f"max_epochs={epochs}, callbacks=[DiesWhileSaving()], callback={{'every_n_train_steps': {cadence}}}"
-    call = f"fit({arguments})" if way == "ddp" else f"from sharded import *\nfit_sharded({way!r}, {arguments})"
-    return f"from victim import *\n{call}"
-
-
 class Ordeal:
     """One run, from its first start to its end, with as many starts of the same command as that takes."""
 
     def __init__(self, server, folder, seed, tally, *, epochs=20, most_faults=12):
         self._random, self._tally, self._seed, self._faults_left = random.Random(seed), tally, seed, most_faults
         self._way, ranks = self._random.choice(["ddp", "ddp", "fsdp", "fsdp2"]), self._random.randint(2, 4)
-        script = script_of(self._way, epochs, self._random.choice([None, 4]))
+        script = partial(scripts.victim, self._way, epochs, self._random.choice([None, 4]))
         folder.mkdir()
         self._stock = Job(server, folder / "stock", script, use="stock", ranks=ranks)
         self._job = Job(server, folder / "run", script, ranks=ranks, timeouts=TIMEOUTS, timed_saves=True)

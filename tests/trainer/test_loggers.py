@@ -2,29 +2,13 @@
 
 import csv
 import shutil
+from functools import partial
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.harness.job import fault
-
-SCRIPT = """
-import copy
-class Model(Toy):
-    def training_step(self, batch, batch_idx):
-        self.log("step_loss", loss := self.loss(batch), sync_dist=True)
-        if self.trainer.is_global_zero:
-            self.loggers[0].log_metrics({"own": batch_idx}, step=self.global_step)
-        return loss
-    def on_fit_start(self):
-        super().on_fit_start()
-        self.loggers[1].log_metrics({"once": 1.0}, step=0)
-        copy.deepcopy(self.loggers[0])
-    def on_train_epoch_start(self):
-        self.loggers[1].experiment.add_scalar("direct", 1.0, self.global_step)
-loggers = [pl.loggers.CSVLogger(FOLDER, "csv"), pl.loggers.TensorBoardLogger(FOLDER, "board")]
-fit(Model, logger=loggers, log_every_n_steps=1, callbacks=[pl.callbacks.LearningRateMonitor("epoch")], **EXTRA)
-"""
+from tests.trainer import loggers_scripts as scripts
 
 
 def logs(run):
@@ -54,26 +38,16 @@ def logs(run):
     ],
 )
 def test_csv_and_tensorboard_keep_their_version_and_every_row_once(job, extra, faults):
-    script = f"EXTRA = {extra}{SCRIPT}"
+    script = partial(scripts.logs_everywhere, **extra)
     stock, run = job(script, use="stock").run(), job(script, faults=faults).run()
     assert (run.status, run.attempts > len(faults)) == (0, True)
     assert logs(run) == logs(stock)
 
 
-@pytest.mark.parametrize(
-    "logger",
-    ["WandbLogger(offline=True, save_dir=FOLDER)", "MLFlowLogger(tracking_uri=f'file:{FOLDER}/mlruns')"],
-)
+@pytest.mark.parametrize("logger", [scripts.wandb_logger, scripts.mlflow_logger])
 def test_a_tracker_keeps_its_run(job, logger):
-    script = f"""
-        note = At("on_train_start", lambda trainer: record("run", value=trainer.logger.version))
-        class Model(Toy):
-            def on_fit_start(self):
-                self.logger.log_hyperparams({{"process": os.getpid()}})
-        fit(Model, logger=pl.loggers.{logger}, callbacks=[note], max_epochs=1)
-    """
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
-    run = job(script, ranks=1, use="callback", faults=[fault("raise", 0, 3)])
+    run = job(partial(scripts.tracked, logger), ranks=1, use="callback", faults=[fault("raise", 0, 3)])
     run.env = quiet | {"MLFLOW_ALLOW_FILE_STORE": "true", "HOME": str(run.folder)}
     assert (run.run().status, run.run().status) == (1, 0)
     first, second = (event["value"] for event in run.events("run"))
@@ -86,31 +60,18 @@ def val_losses(folder):
 
 
 def test_a_logger_that_the_script_uses_before_fit_keeps_its_rows_and_the_best_model(job):
-    script = """
-        fixed, automatic = pl.loggers.CSVLogger(FOLDER, "fixed", "mine"), pl.loggers.CSVLogger(FOLDER, "automatic")
-        fixed.log_hyperparams({})
-        best = pl.callbacks.ModelCheckpoint(f"{automatic.log_dir}/best", monitor="val_loss", mode="max")
-        fit(logger=[fixed, automatic], callbacks=[best], enable_checkpointing=True)
-        record("best", value=best.best_model_path)
-    """
-    run = job(script, faults=[fault("kill", 1, 8), fault("kill", 1, 14)]).run()
+    run = job(scripts.logs_before_fit, faults=[fault("kill", 1, 8), fault("kill", 1, 14)]).run()
     assert val_losses(run.folder / "fixed/mine") == val_losses(run.folder / "automatic/version_0") == ["5", "11", "17"]
     assert run.events("best")[0]["value"].endswith("version_0/best/epoch=0-step=6.ckpt")
 
 
 def test_a_finders_call_takes_no_rows_back(job):
-    script = """
-        trainer, model = make_trainer(logger=pl.loggers.CSVLogger(FOLDER, "csv")), Toy()
-        pl.tuner.Tuner(trainer).lr_find(model, num_training=2, update_attr=False)
-        trainer.fit(model)
-    """
-    run = job(script, faults=[fault("kill", 1, 14)]).run()
+    run = job(scripts.finds_a_learning_rate, faults=[fault("kill", 1, 14)]).run()
     assert (run.attempts, len(val_losses(run.folder / "csv/version_0"))) == (4, 3)
 
 
 def test_another_experiments_log_of_the_same_version_is_left_alone(job):
-    script = "fit(logger=pl.loggers.CSVLogger(FOLDER, 'csv'))"
-    run = job(script, use="callback", faults=[fault("kill", 1, 8)]).run()
+    run = job(scripts.logs_to_csv, use="callback", faults=[fault("kill", 1, 8)]).run()
     shutil.rmtree(run.folder / "csv")
     (other := run.folder / "csv/version_0/metrics.csv").parent.mkdir(parents=True)
     other.write_text(rows := "step\n" + "1\n" * 9)

@@ -5,7 +5,7 @@ import pytest
 from lightning_resilience import Timeouts
 from lightning_resilience.comm.heartbeat import Heartbeat, HeartbeatPage, Position, Pulse, decode
 from lightning_resilience.watch.deadlines import Deadline, Deadlines
-from lightning_resilience.watch.stopwatch import Stopwatch, running_time
+from lightning_resilience.watch.stopwatch import Stopwatch
 
 
 def deadlines(slowest=None, steps=10, fired=None, restartable=True, group_timeout=0, **given):
@@ -80,11 +80,6 @@ def test_progress_or_a_debugger_starts_the_time_anew():
     late = [beat(count=n) for n in range(20)]
     assert not watch(*late, beat(progress=2)).overdue
     assert not watch(*late, beat(debugging=True), beat()).overdue
-
-
-def test_a_suspension_does_not_count_but_holding_the_gil_does():
-    assert running_time(3600, cpu_seconds=0) == 0.5
-    assert running_time(30, cpu_seconds=30) == 30
 
 
 def test_a_heartbeat_is_read_whole_or_not_at_all(tmp_path):

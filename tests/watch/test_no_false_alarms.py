@@ -7,11 +7,8 @@ import time
 import psutil
 
 from tests.harness.job import fault
+from tests.watch import no_false_alarms_scripts as scripts
 
-LEARN_QUICKLY = """
-from lightning_resilience.watch import deadlines
-deadlines.ENOUGH_STEPS, deadlines.SHORTEST_LEARNED, deadlines.LEARNED_FACTOR = 3, 2.0, 1
-"""
 STEPS = {"train_step": 2, "eval_step": 2}
 
 
@@ -20,72 +17,26 @@ def assert_undisturbed(run):
 
 
 def test_first_steps_and_loader_starts_get_their_own_time(job):
-    script = """
-        class SlowToStart(Stream):
-            def __iter__(self):
-                self.starts = getattr(self, "starts", 0) + 1
-                if RANK == 1 and self.starts == 2:
-                    record("slow start")
-                    time.sleep(3)
-                yield from super().__iter__()
-        class Model(Toy):
-            def train_dataloader(self):
-                return DataLoader(SlowToStart(), BATCH_SIZE)
-            def val_dataloader(self):
-                return [DataLoader(Stream(), BATCH_SIZE), DataLoader(SlowToStart(), BATCH_SIZE)]
-            def validation_step(self, batch, batch_idx, dataloader_idx):
-                pass
-            def on_validation_end(self):
-                pass
-        fit(Model, num_sanity_val_steps=0)
-    """
     faults = [fault("slow", 1, 0, seconds=3), fault("slow", 0, 6, "on_validation_batch_start", seconds=3)]
-    run = job(script, faults=faults, timeouts=STEPS).run()
+    run = job(scripts.starts_slowly, faults=faults, timeouts=STEPS).run()
     assert (run.faults_fired, len(run.events("slow start", 1))) == (2, 2)
     assert_undisturbed(run)
 
 
 def test_waiting_ranks_are_judged_by_the_deadline_of_the_rank_they_wait_for(job):
-    script = """
-        def export(trainer):
-            with phase("export", timeout=60):
-                time.sleep(4)
-            record("exported")
-        def wait_asynchronously(trainer):
-            torch.distributed.all_reduce(torch.ones(1), async_op=True).wait()
-        class Model(Toy):
-            def prepare_data(self):
-                time.sleep(4)
-        callbacks = [At("on_train_batch_start", export, rank=0, step=step) for step in (4, 8)]
-        fit(Model, callbacks=[*callbacks, At("on_train_batch_start", wait_asynchronously, step=8)])
-    """
-    run = job(script, ranks=3, timeouts=STEPS | {"setup": 3}).run()
+    run = job(scripts.exports_on_rank_zero, ranks=3, timeouts=STEPS | {"setup": 3}).run()
     assert len(run.events("exported")) == 2
     assert_undisturbed(run)
 
 
 def test_the_timeouts_of_process_groups_are_only_a_backstop(job):
-    script = """
-        from datetime import timedelta
-        def talk(trainer):
-            group = torch.distributed.new_group([0, 1], timeout=timedelta(seconds=1))
-            for operation in (torch.distributed.barrier, lambda: torch.distributed.barrier(group)):
-                time.sleep(1.5 * RANK)
-                operation()
-            time.sleep(1.5 * RANK)
-            (torch.distributed.send if RANK else torch.distributed.recv)(torch.ones(1), 1 - RANK, group=group)
-        fit(callbacks=[At("on_train_batch_start", talk, step=2)], ddp={"timeout": timedelta(seconds=1)})
-        backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
-        record("afterwards", value=backend.options._timeout.total_seconds())
-    """
-    run = job(script, use="callback").run()
+    run = job(scripts.has_short_group_timeouts, use="callback").run()
     assert_undisturbed(run)
     assert run.events("afterwards")[0]["value"] == 1
 
 
 def test_a_job_that_is_suspended_and_continued_has_not_hung(job):
-    script = "fit(callbacks=[At('on_train_batch_start', lambda trainer: gate(), rank=1, step=8)])"
-    run = job(script, timeouts={"train_step": 3}).start().wait_for("gate", rank=1)
+    run = job(scripts.waits_at_step_8, timeouts={"train_step": 3}).start().wait_for("gate", rank=1)
     os.killpg(run.process.pid, signal.SIGSTOP)
     time.sleep(5)
     assert psutil.Process(run.pid(0)).status() == psutil.STATUS_STOPPED
@@ -97,14 +48,8 @@ def test_a_job_that_is_suspended_and_continued_has_not_hung(job):
 def test_a_breakpoint_reads_the_keyboard_and_is_not_a_hang(job, tmp_path):
     keyboard = tmp_path / "keyboard"
     os.mkfifo(keyboard)
-    script = """
-        def debug(trainer):
-            answer = 42
-            breakpoint()
-        fit(callbacks=[At("on_train_batch_start", debug, rank=0, step=8)])
-    """
     with open(os.open(keyboard, os.O_RDWR), "w") as keys:
-        run = job(script, timeouts=STEPS, stdin=str(keyboard)).start().wait_for_output("(Pdb)")
+        run = job(scripts.has_a_breakpoint, timeouts=STEPS, stdin=str(keyboard)).start().wait_for_output("(Pdb)")
         time.sleep(4)
         print("p answer + 1000\ncontinue", file=keys, flush=True)
         assert_undisturbed(run.wait())
@@ -112,8 +57,7 @@ def test_a_breakpoint_reads_the_keyboard_and_is_not_a_hang(job, tmp_path):
 
 
 def test_a_late_step_is_saved_and_reported_while_training_goes_on(job, unbroken):
-    script = "fit(callbacks=[At('on_before_backward', lambda trainer: gate(), rank=1, step=15)])"
-    run = job(script).start().wait_for_output("saved step 15 as a precaution")
+    run = job(scripts.waits_at_step_15).start().wait_for_output("saved step 15 as a precaution")
     assert [path.name[:13] for path in run.checkpoints] == ["step-00000015"]
     run.open_gate()
     assert_undisturbed(run.wait())
@@ -125,27 +69,20 @@ def test_a_late_step_is_saved_and_reported_while_training_goes_on(job, unbroken)
 def test_a_learned_deadline_backs_off_so_that_a_step_that_is_always_slow_gets_through(job):
     # Each attempt takes enough quick steps to learn from before it reaches a slow one.
     faults = [fault("slow", 1, step, seconds=5, once=False) for step in (8, 16)]
-    run = job(LEARN_QUICKLY + "fit()", faults=faults).run()
+    run = job(scripts.learns_quickly, faults=faults).run()
     assert (run.status, run.faults_fired, run.attempts, run.verdicts) == (0, 3, 2, [("hang", [1])])
     assert run.incidents[0]["default_timeout"] == "train_step"
 
 
 def test_a_learned_deadline_only_warns_where_nothing_would_restart_the_job(job):
-    run = job(LEARN_QUICKLY + "fit()", use="callback", faults=[fault("slow", 1, 8, seconds=5)]).run()
+    run = job(scripts.learns_quickly, use="callback", faults=[fault("slow", 1, 8, seconds=5)]).run()
     assert_undisturbed(run)
     assert "rank 1 is late in train_step at step 8" in run.said
     assert "saved step 8 as a precaution" in run.said
 
 
 def test_a_slow_start_up_says_which_ranks_are_missing(job):
-    script = """
-        from lightning_resilience.comm import rendezvous
-        rendezvous.REMINDER_INTERVAL = 1.0
-        if RANK in (1, 3):
-            gate()
-        fit()
-    """
-    run = job(script, ranks=4).start().wait_for_output("start-up: still waiting for ranks 1, 3 after")
+    run = job(scripts.starts_late, ranks=4).start().wait_for_output("start-up: still waiting for ranks 1, 3 after")
     run.open_gate()
     assert_undisturbed(run.wait())
 
@@ -159,11 +96,7 @@ def test_the_switch_turns_everything_off(job, unbroken):
 
 
 def test_a_rank_on_another_host_that_has_left_the_call_has_not_hung(job):
-    script = """
-        def export(trainer):
-            with phase("export"):
-                time.sleep(4)
-        fit(callbacks=[At("on_fit_end", export, rank=0)])
-    """
-    run = job(script, use="callback", launcher="hosts", hosts=[0, 1], timeouts={"teardown": 2}).run()
+    run = job(
+        scripts.exports_at_the_end, use="callback", launcher="hosts", hosts=[0, 1], timeouts={"teardown": 2}
+    ).run()
     assert_undisturbed(run)

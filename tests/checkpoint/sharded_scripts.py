@@ -1,0 +1,96 @@
+"""The training scripts of `test_sharded.py`."""
+
+import os
+import time
+from functools import partial
+
+import torch
+from torch.utils.data import DataLoader
+
+from tests.harness.sharded import Sharded, fit_sharded
+from tests.harness.toy import BATCH_SIZE, FOLDER, RANK, At, Points, digest, first_time, pl, record
+
+
+class Average(pl.Callback):
+    shards = None
+
+    def on_train_batch_end(self, trainer, model, *_):
+        own = [getattr(weight, "_local_tensor", weight).detach() for weight in model.parameters()]
+        self.shards = [0.5 * (old + new) for old, new in zip(self.shards or own, own, strict=True)]
+
+    def on_train_end(self, trainer, model):
+        record("done", "average", digest(self.shards))
+
+    def state_dict(self):
+        return {"shards": self.shards}
+
+    def load_state_dict(self, state):
+        self.shards = state["shards"]
+
+
+class Extended(Sharded):
+    scale = torch.ones(2, requires_grad=True)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([{"params": self.net[1:].parameters()}, {"params": [self.scale]}], foreach=False)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters(), "lr": 0.001})
+
+    def on_before_zero_grad(self, optimizer):
+        self.zero_grad()
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * self.scale.mean()
+
+
+def note_whole(kind, trainer):
+    if trainer.global_step == 8:
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+
+        model, optimizer = trainer.strategy.model, trainer.optimizers[0]
+        if kind == "fsdp":
+            # On a CPU, FSDP's own `optim_state_dict` gives Adam's second moment for the first.
+            weights, parts = model.state_dict(), [None] * trainer.world_size
+            names = {weight: name.replace("_fsdp_wrapped_module.", "") for name, weight in model.named_parameters()}
+            torch.distributed.all_gather_object(parts, {names[w]: state for w, state in optimizer.state.items()})
+
+            def join(name, key):
+                found = [part[name][key] for part in parts if name in part]
+                return found[0] if key == "step" else torch.cat(found).view(weights[name].shape)
+
+            keys = ("step", "exp_avg", "exp_avg_sq")
+            whole = weights, {"state": {name: {key: join(name, key) for key in keys} for name in names.values()}}
+        else:
+            whole = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True))
+        if RANK == 0:
+            torch.save({"weights": whole[0], "moments": whole[1]["state"]}, FOLDER / f"whole-{trainer.world_size}.pt")
+
+
+class Uneven(Sharded):
+    def train_dataloader(self):
+        return DataLoader(torch.utils.data.Subset(Points(seed=RANK), range([40, 24][RANK])), BATCH_SIZE)
+
+    def val_dataloader(self):
+        return DataLoader(torch.utils.data.Subset(Points(), range([0, 20][RANK])), BATCH_SIZE)
+
+    def validation_step(self, batch, batch_idx):
+        self.net(batch[0])
+        self.log("val_loss", float(len(batch[0])), reduce_fx="sum", sync_dist=True)
+
+
+def with_extras():
+    fit_sharded("fsdp2", Extended, callbacks=[Average()])
+
+
+def pauses():
+    fit_sharded("fsdp2", callbacks=[At("on_train_batch_start", lambda _: time.sleep(1.1 * first_time(RANK)), step=1)])
+
+
+def notes_its_whole_state(kind):
+    fit_sharded(kind, callbacks=[At("on_train_batch_start", partial(note_whole, kind))])
+
+
+def saves_every_four_steps():
+    fit_sharded("fsdp2", callback={"every_n_train_steps": 4, "dirpath": os.environ.get("PLACE")})

@@ -1,0 +1,41 @@
+"""Finds what the package has left behind in this process."""
+
+import os
+import signal
+import sys
+import threading
+from contextlib import contextmanager
+from unittest import mock
+
+from lightning_resilience._util.patches import Patches
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG)
+
+
+def _state():
+    threads = {f"thread {thread.name}": thread for thread in threading.enumerate() if "resilience" in thread.name}
+    variables = {
+        f"variable {name}": os.environ[name] for name in os.environ if "RESILIENCE" in name or "TORCH_" in name
+    }
+    handlers = {f"handler of {number.name}": signal.getsignal(number) for number in _SIGNALS}
+    handlers |= {"sys.excepthook": sys.excepthook, "breakpoint": sys.breakpointhook}
+    return threads | variables | {name: handler for name, handler in handlers.items() if _is_ours(handler)}
+
+
+def _is_ours(handler):
+    return str(getattr(getattr(handler, "func", handler), "__module__", "")).startswith("lightning_resilience")
+
+
+@contextmanager
+def traces():
+    """After the block, the list names the threads, variables, handlers and patches of ours that it added."""
+    before, owners, found, on_undo = _state(), set(), [], Patches.on_undo
+
+    def note(patches, action):
+        owners.add(patches)
+        on_undo(patches, action)
+
+    with mock.patch.object(Patches, "on_undo", note):
+        yield found
+    found += [name for name, value in _state().items() if before.get(name) != value]
+    found += [f"patch {action}" for patches in owners for action in patches._undo]

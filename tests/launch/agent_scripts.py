@@ -1,0 +1,141 @@
+"""The training scripts of `test_agent.py`."""
+
+import atexit
+import gc
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from lightning_resilience import ResilienceCallback
+from lightning_resilience.launch import membership
+from tests.harness.toy import FOLDER, RANK, At, first_time, fit, gate, pl, record
+
+
+def untidy_module():
+    helper = subprocess.Popen(["sleep", "600"])  # that of the first pass must end with the job too
+    atexit.register(helper.terminate)
+    main = sys.modules["__main__"]
+    main.ballast = np.ones(600 * 2**20, np.uint8) if "LOCAL_RANK" not in os.environ else None
+    arguments = sys.argv[1:]
+    del sys.argv[1:]
+    os.chdir("package")
+    atexit.register(lambda: record("atexit", value=main.settings["use"]))
+    main.unclosed = open(FOLDER / f"unclosed-{RANK}", "w")  # noqa: SIM115
+    fit(callbacks=[At("on_train_start", lambda trainer: gate())])
+    main.unclosed.write("flushed at exit")
+    record("after", value=[arguments, main.__name__, main.__spec__.name, Path.cwd().name, sys.flags.no_user_site])
+    print(f"rank {RANK} says goodbye")
+    sys.exit(7)
+
+
+def draws_and_picks_a_folder():
+    if "LOCAL_RANK" in os.environ:
+        record("drew", value=[torch.rand(1).item(), np.random.rand(), random.random()])
+    fit(default_root_dir=FOLDER / f"run-{time.time_ns()}")
+
+
+def catches_its_own_error():
+    mine = KeyError("mine")
+
+    def fail(trainer):
+        if first_time():
+            raise mine
+
+    try:
+        fit(callbacks=[At("on_train_batch_start", fail, rank=0, step=8)])
+    except KeyError as error:
+        record("caught", value=[error is mine, error.args, vars(error)])
+
+
+def pruned_sweep(delay):
+    class Pruned(Exception):
+        pass
+
+    def prune(trainer):
+        time.sleep(delay * RANK)
+        raise Pruned
+
+    for trial in range(3):
+        try:
+            fit(name=trial, callbacks=[At("on_validation_end", prune, step=6)] if trial != 1 else [])
+        except Pruned:
+            record("done", trial, "pruned")
+
+
+def hangs_in_shutdown():
+    try:
+        fit()
+    except RuntimeError:
+        record("shutting down")
+        time.sleep(600)
+
+
+def never_arrives():
+    if RANK == 1 and first_time():
+        time.sleep(600)
+    fit()
+
+
+def stalls_before_its_heartbeat():
+    if RANK == 1 and first_time():
+        membership.enable_dumps = lambda *_: gate()
+    fit()
+
+
+def evaluates_on_rank_zero():
+    trainer = fit()
+    if trainer.is_global_zero:
+        torch.distributed.destroy_process_group()
+        alone = pl.Trainer(accelerator="cpu", devices=1, logger=False, callbacks=[ResilienceCallback()])
+        record("tested", value=alone.test(trainer.lightning_module))
+
+
+def splits_at_random():
+    if "LOCAL_RANK" in os.environ:
+        record("split", value=torch.randperm(99).tolist())
+    fit()
+
+
+def exits_from_its_handler():
+    try:
+        fit()
+    except RuntimeError:
+        sys.exit(0)
+
+
+def long_sweep():
+    for _ in range(6):
+        fit(max_steps=1, limit_val_batches=0)
+        gc.collect()
+        record("held", value=[psutil.Process().num_fds(), threading.active_count()])
+
+
+def raises_before_fit():
+    if RANK == 1:
+        raise ValueError("outside")
+    fit()
+
+
+def raises_after_fit():
+    fit()
+    if RANK == 1:
+        raise ValueError("outside")
+
+
+def exits_between_fits():
+    fit()
+    if RANK == 1:
+        sys.exit(0)
+    fit()
+
+
+def exits_in_a_step():
+    fit(callbacks=[At("on_train_batch_start", lambda trainer: sys.exit(5), step=8)])

@@ -1,0 +1,34 @@
+"""The training scripts of `test_examples.py`."""
+
+import json
+import os
+import types
+from datetime import timedelta
+
+import torch
+
+import lightning_resilience
+from tests.harness.toy import FOLDER, Toy, make_trainer, pl, record
+
+
+def run_samples():
+    """With the functions that they take for granted."""
+    names = {name: getattr(lightning_resilience, name) for name in lightning_resilience.__all__}
+    names |= {
+        "os": os,
+        "torch": torch,
+        "pl": pl,
+        "timedelta": timedelta,
+        "LightningModule": pl.LightningModule,
+        "corpus": "text",
+        "AutoModel": types.SimpleNamespace(from_pretrained=str),
+        "build_vocabulary": lambda text, min_count: [text],
+        "export_and_upload": lambda *_: record("called", "export"),
+        "evaluate": lambda _, folder: record("called", "evaluate"),
+        "Trainer": lambda **arguments: make_trainer(max_epochs=1, **arguments).fit(Toy()),
+    }
+    for number, sample in enumerate(json.loads((FOLDER / "samples.json").read_text())):
+        exec(sample, {} if "pytorch_lightning" in sample else names)
+        record("sample", number)
+    names["Model"].on_validation_end(None)
+    names["on_validation_end"](types.SimpleNamespace(trainer=types.SimpleNamespace(is_global_zero=True)))

@@ -1,0 +1,53 @@
+import json
+import os
+import time
+
+import pytest
+import torch
+
+from lightning_resilience.runs import archive, lease
+from lightning_resilience.runs.names import Checkpoint
+from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience.runs.storage import Storage
+
+
+@pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 2}', "has format 2")])
+def test_a_run_record_that_cannot_be_read_is_an_error(tmp_path, text, message):
+    (tmp_path / "run.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        RunFolder(tmp_path).record()
+
+
+def test_any_flipped_bit_is_found_or_harmless(tmp_path):
+    state, path = {"weights": torch.arange(50.0)}, tmp_path / "a.ckpt"
+    with path.open("wb") as file:
+        archive.write(state, file)
+    data = path.read_bytes()
+    for index in range(len(data)):
+        path.write_bytes(data[:index] + bytes([data[index] ^ 16]) + data[index + 1 :])
+        if archive.damage_in(path) is None:
+            assert torch.equal(torch.load(path)["weights"], state["weights"]), index
+
+
+def test_only_our_own_old_checkpoints_are_removed(tmp_path):
+    files = RunFolder(tmp_path).checkpoints
+    for step in range(1, 7):
+        files.add(Checkpoint(3 * step, step, finite=step < 3), lambda file: file.write(b"x"))
+    (tmp_path / "checkpoints" / "step-1-3.ckpt").touch()
+    files.secure()
+    assert [checkpoint.step for checkpoint in files.local()] == [2, 4, 5, 6]
+    files.remove_local()
+    assert os.listdir(tmp_path / "checkpoints") == ["step-1-3.ckpt"]
+
+
+@pytest.mark.parametrize("is_alive", [False, True])
+def test_a_holder_on_another_host_is_watched_for_a_sign_of_life(tmp_path, monkeypatch, is_alive):
+    class Renewed(Storage):
+        def read(self, name):
+            return json.dumps(["elsewhere", 1, 1.0, time.time() if is_alive else then, 0]).encode()
+
+    then = time.time()
+    monkeypatch.setattr(lease, "RENEWAL", 0.05)
+    ours = lease.Lease(Renewed(str(tmp_path)), os.getpid())
+    assert ours.begin(was_ours=False) != is_alive
+    ours.end()

@@ -1,0 +1,119 @@
+"""The training scripts of the soak."""
+
+import ctypes
+import gc
+import os
+import random
+import signal
+import sys
+import threading
+import time
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.comm.store import connect
+from tests.harness.sharded import fit_sharded
+from tests.harness.toy import FOLDER, RANK, At, fit, make_trainer, pl, record
+
+
+def dawdles(seed):
+    pace = random.Random(seed * 10 + RANK)
+
+    def dawdle(trainer):
+        time.sleep(pace.choice([0, 0, 0, 0.02, 0.1, 0.5]) * pace.random())
+
+    fit(
+        callbacks=[
+            At(hook, dawdle) for hook in ("on_train_batch_start", "on_before_backward", "on_validation_batch_end")
+        ],
+        max_epochs=5,
+    )
+
+
+def runs_long(steps):
+    class Heap(ctypes.Structure):
+        _fields_ = [("others", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("rest", ctypes.c_size_t * 2)]
+
+    heap = ctypes.CDLL(None).mallinfo2
+    heap.restype = Heap
+
+    class Plain(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4))
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.net(batch).square().mean(), on_epoch=True)
+            return loss
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.net(batch).mean(), sync_dist=True)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.001)
+
+        def on_train_batch_end(self, *_):
+            if (self.global_step + 50) % (steps // 10) == 0:  # between two saves
+                job = [agent := psutil.Process().parent().parent(), *agent.children(recursive=True)]
+                files = [path for name in ("resilience", "scratch") for path in (FOLDER / name).rglob("*")]
+                gc.collect()
+                record(
+                    "usage",
+                    self.global_step,
+                    {
+                        "heap (kB)": heap().in_use // 1024,
+                        "Python's blocks": sys.getallocatedblocks(),
+                        "memory (MB)": round(sum(process.memory_info().rss for process in job) / 2**20),
+                        "threads": sum(process.num_threads() for process in job),
+                        "descriptors": sum(process.num_fds() for process in job),
+                        "store keys": connect(*PROCESS.agent.store_address).num_keys(),
+                        "files": len(files),
+                    },
+                )
+
+    loaders = DataLoader(torch.randn(800, 8), 2), DataLoader(torch.randn(8, 8), 2)
+    make_trainer(
+        max_epochs=-1, max_steps=steps, ddp={"buffer_sync": "auto"}, callback={"every_n_train_steps": 250}
+    ).fit(Plain(), *loaders)
+
+
+RAISE, HANG = signal.SIGRTMIN + 1, signal.SIGRTMIN + 2
+
+
+class Struck(RuntimeError):
+    pass
+
+
+def _raise(*_):
+    raise Struck(f"in process {os.getpid()}")
+
+
+def _hang(*_):
+    while True:
+        time.sleep(3600)
+
+
+class DiesWhileSaving(pl.Callback):
+    """The first rank to save after the soak has left a delay in a file dies that much later."""
+
+    def on_save_checkpoint(self, *_):
+        claimed = FOLDER / f"die-in-save-{os.getpid()}"
+        try:
+            (FOLDER / "die-in-save").rename(claimed)
+        except FileNotFoundError:
+            return
+        record("doomed")
+        threading.Timer(float(claimed.read_text()), os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+
+def victim(way, epochs, cadence):
+    """The soak can make a rank raise, hang or die in a save, at whatever instruction it has reached."""
+    signal.signal(RAISE, _raise)
+    signal.signal(HANG, _hang)
+    record("launched")
+    arguments = {"max_epochs": epochs, "callbacks": [DiesWhileSaving()], "callback": {"every_n_train_steps": cadence}}
+    fit(**arguments) if way == "ddp" else fit_sharded(way, **arguments)
