@@ -16,7 +16,7 @@ STACK_middle := 3.12.1 2.9.1 2.6.1
 STACK_newest := 3.13 2.14.1 2.6.6
 STACK_newest-python := 3.14 2.10.0 2.6.6
 STACKS := oldest middle newest newest-python
-SLICE := tests/unit tests/released tests/jobs/test_verdicts.py tests/jobs/test_desync.py
+SLICE := tests/compat tests/state tests/util tests/released tests/watch/test_stack_dumps.py tests/recovery/test_verdicts.py
 
 .PHONY: demo test test-long test-hosts test-slurm test-matrix test-slice soak lint bench
 .SECONDARY:

@@ -45,18 +45,18 @@ class Measure(pl.Callback):
     def on_train_batch_start(self, trainer, model, batch, index):
         if not index:
             return
-        session = self.guard._session
-        precautions, files = session.recorder.precautions, session._membership.folder.checkpoints
+        (saves,) = self.guard._runtime.adapter._listeners["on_risky_phase"]
+        periodic, parts = saves._periodic, saves._parts
         state = {"weights": model.state_dict(), "optimizer": trainer.optimizers[0].state_dict()}
         seconds = {"save_checkpoint": timed(lambda: trainer.save_checkpoint(self.file))}
         self.file.unlink()
         seconds["torch.save"] = timed(lambda: torch.save(state, self.file))
         self.file.unlink()
-        seconds["failure"] = timed(lambda: session._rescue.save(f"benchmark{index}", [0], patience=1))
-        files.remove_local()
+        seconds["failure"] = timed(lambda: parts.emergency.save(f"benchmark{index}", [0], patience=1))
+        parts.membership.folder.checkpoints.remove_local()
         before = psutil.Process().memory_info().rss
-        seconds["pause"] = timed(lambda: precautions._save(session._bookmarks.last))
-        precautions.finish(with_upload=True)
+        seconds["pause"] = timed(lambda: periodic._save(parts.gate.last))
+        periodic.finish(with_upload=True)
         self.rounds.append(seconds | {"growth": psutil.Process().memory_info().rss - before})
 
 

@@ -1,7 +1,7 @@
 """The watchdogs and the verdict of many simulated ranks, against a real `TCPStore`.
 
-Each rank has its real `Watchdog`, `Board` and connection, and eight share a host's folder. One process can't run a
-thousand watchdogs at their real pace, so the ranks take turns: the load is counted per tick, and the time to the
+Each rank has its real `Watchdog`, `ControlStore` and connection, and eight share a host's folder. One process can't
+run a thousand watchdogs at their real pace, so the ranks take turns: the load is counted per tick, and the time to the
 verdict is that of all ranks' work, one after another.
 """
 
@@ -10,6 +10,7 @@ import resource
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from lightning_resilience._util.processes import ProcessId
@@ -39,17 +40,17 @@ class Counting:
 
 def simulate(world_size, folder):
     server, counts, alarms = host_store("127.0.0.1", 0), Counter(), {}
-    boards, watchdogs = [], []
+    controls, watchdogs = [], []
     for first in range(0, world_size, PER_HOST):
         (path := folder / f"{world_size}-{first}").mkdir()
         node = Node(path, dict.fromkeys(range(first, first + PER_HOST), ProcessId.of(os.getpid())))
         for rank in node.processes:
             store = Counting(connect("127.0.0.1", server.port), counts, rank)
-            boards.append(ControlStore(rank, world_size, node, "job", StoreLink(lambda store=store: store)))
+            controls.append(ControlStore(rank, world_size, node, "job", StoreLink(lambda store=store: store)))
             Phases(node.pages[rank], Deadlines(Timeouts(), fired={}, restartable=True)).enter("train_step")
-            hooks = {"on_tick": bool, "on_concern": bool, "on_alarm": lambda alarm, r=rank: alarms.setdefault(r, alarm)}
+            hooks = {"on_tick": bool, "on_soft_timeout": bool, "on_alarm": partial(alarms.setdefault, rank)}
             watchdogs.append(
-                Watchdog(boards[-1], CollectiveLog(node.file("trail", rank)), device_is_busy=bool, **hooks)
+                Watchdog(controls[-1], CollectiveLog(node.file("collectives", rank)), device_is_busy=bool, **hooks)
             )
 
     def tick():
@@ -72,16 +73,18 @@ def simulate(world_size, folder):
         return Evidence(rank, f"node-{rank // PER_HOST}", "responsive", "train_step", 27, 120, 120, **state)
 
     began = time.monotonic()
-    boards[culprit].put_once("alarm", f'["deadline", {culprit}]'.encode())
+    controls[culprit].put_once("alarm", f'["deadline", {culprit}]'.encode())
     tick()
     assert set(alarms.values()) == {Alarm("deadline", culprit)} and len(alarms) == world_size
     evidence = list(map(evidence_of, range(world_size)))
-    for control in boards:
+    for control in controls:
         control.put_once(f"evidence.{control.rank}", evidence[control.rank].encode())
-    incidents = [agree_on_verdict(control, alarms[control.rank], evidence[control.rank]).incident for control in boards]
+    incidents = [
+        agree_on_verdict(control, alarms[control.rank], evidence[control.rank]).incident for control in controls
+    ]
     seconds = time.monotonic() - began
     assert {(incident.kind, *incident.culprit_ranks) for incident in incidents} == {("hang", culprit)}
-    for control in boards:
+    for control in controls:
         control.store.close()
     return load, seconds, incidents[0]
 

@@ -87,7 +87,7 @@ def nccl_backends() -> list[Any]:
 def silence_native_log(patches: Patches) -> None:
     """torch's C++ threads print pages of frames about a peer that is gone. A user who chose a level keeps it."""
     if "TORCH_CPP_LOG_LEVEL" not in os.environ and (level := native_log_level()) is not None:
-        patches.on_undo(partial(setattr, level, "value", level.value))
+        patches.on_undo(setattr, level, "value", level.value)
         level.value = _ONLY_FATAL
 
 

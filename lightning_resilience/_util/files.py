@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,3 +30,15 @@ def write_whole(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 def cache_root() -> Path:
     chosen = os.environ.get("LIGHTNING_RESILIENCE_CACHE")
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("lightning-resilience")
+
+
+def write_bytes(path: Path, data: bytes, *, durable: bool = False) -> None:
+    with write_whole(path, durable=durable) as file:
+        file.write(data)
+
+
+def read_bytes(path: Path | str) -> bytes | None:
+    """None if there is no such file."""
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        return file.read()
+    return None

@@ -1,14 +1,16 @@
 """Wrappers on other libraries' objects that last for one Trainer call."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 _ABSENT = object()
 
 
-class _Wrapper(partial):  # type: ignore[type-arg]
+class Wrapper(partial):  # type: ignore[type-arg]
     """Its last argument is the original method."""
 
     def __reduce__(self) -> Any:
@@ -16,31 +18,22 @@ class _Wrapper(partial):  # type: ignore[type-arg]
         return partial, (self.args[-1],)
 
 
-class Patches:
+class Patches(ExitStack):
     """Remembers what it replaced, so that `undo`, or the end of a `with` block, leaves no trace."""
 
-    def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = []
-
-    def __enter__(self) -> "Patches":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.undo()
+    undo, on_undo = ExitStack.close, ExitStack.callback
 
     def around(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of `target.name` to `wrapper`, which gets the original as its first argument."""
-        self.replace(target, name, _Wrapper(wrapper, getattr(target, name)))
+        self.replace(target, name, Wrapper(wrapper, getattr(target, name)))
 
     def replace(self, target: object, name: str, value: object) -> None:
         own = vars(target).get(name, _ABSENT)
         setattr(target, name, value)
         if own is not _ABSENT:
-            self.on_undo(partial(setattr, target, name, own))
+            self.on_undo(setattr, target, name, own)
         else:  # `delattr` would take a mock's own attribute away too
-            self.on_undo(
-                partial(delattr, target, name) if isinstance(target, type) else partial(vars(target).pop, name)
-            )
+            self.on_undo(partial(delattr, target) if isinstance(target, type) else vars(target).pop, name)
 
     def after(self, target: object, name: str, action: Callable[[], object]) -> None:
         self.around(target, name, partial(_act_after, action))
@@ -50,15 +43,27 @@ class Patches:
         before, os.environ[name] = os.environ.get(name), value
         self.on_undo(lambda: os.environ.pop(name, None) if before is None else os.environ.update({name: before}))
 
-    def on_undo(self, action: Callable[[], object]) -> None:
-        self._undo.append(action)
-
-    def undo(self) -> None:
-        while self._undo:
-            self._undo.pop()()
-
 
 def _act_after(action: Callable[[], object], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     action()
     return result
+
+
+@contextmanager
+def temporarily(target: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(target, name)
+    setattr(target, name, value)
+    try:
+        yield
+    finally:
+        setattr(target, name, before)
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

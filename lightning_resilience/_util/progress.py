@@ -1,8 +1,10 @@
 """Lets long work show that it moves, so that whoever waits for it can tell slow from stuck."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
+
+from lightning_resilience._util.patches import setting
 
 #: Takes the seconds that the next piece of work may need beyond the usual.
 Listener = Callable[[float], None]
@@ -19,11 +21,5 @@ def progress_listener() -> Listener:
     return _listener.get()
 
 
-@contextmanager
-def reporting_progress(listener: Listener) -> Iterator[None]:
-    """For what this thread does inside."""
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+#: For what this thread does inside.
+reporting_progress = partial(setting, _listener)

@@ -4,14 +4,15 @@ import copy
 import io
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from lightning_resilience._util.patches import setting
 from lightning_resilience._util.progress import note_progress
 
 #: What torch and Lightning call a `state_dict` or a checkpoint. Its keys are its owner's business.
@@ -79,14 +80,8 @@ def read_fingerprints(sums: Mapping[str, torch.Tensor]) -> dict[str, int]:
 _pack_later: ContextVar[Callable[[torch.Tensor], bytearray | None] | None] = ContextVar("pack_later", default=None)
 
 
-@contextmanager
-def packing_later(note: Callable[[torch.Tensor], bytearray | None]) -> Iterator[None]:
-    """Inside, `pack` offers each tensor to `note`, which may return the place where its contents will be."""
-    token = _pack_later.set(note)
-    try:
-        yield
-    finally:
-        _pack_later.reset(token)
+#: Inside, `pack` offers each tensor to a function, which may return the place where its contents will be.
+packing_later = partial(setting, _pack_later)
 
 
 def pack(tensor: torch.Tensor) -> Packed:

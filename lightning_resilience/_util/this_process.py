@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class ProcessState:
 
     # The other ranks.
     peers: dict[int, ProcessId] = field(default_factory=dict)
+    introduction: weakref.finalize[Any, Any] | None = None
     hosted_store: object = None
     open_store: Callable[[], Any] | None = None
     nonces: dict[str, str] = field(default_factory=dict)

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from lightning_resilience.artifacts.cache import Entry
 from lightning_resilience.artifacts.errors import Rejected
-from lightning_resilience.artifacts.progress import Progress
 from lightning_resilience.artifacts.request import Request
-from lightning_resilience.artifacts.sink import Cancelled, Sink
+from lightning_resilience.artifacts.sink import Cancelled, Progress, Sink
 from lightning_resilience.artifacts.sources import transfer
 from lightning_resilience.artifacts.unpack import is_web_page, refuse_web_page, unpack
 from lightning_resilience.sync.retries import describe, with_retries

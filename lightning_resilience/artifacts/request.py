@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from lightning_resilience._util.redaction import redact
+from lightning_resilience._util.console import redact
 from lightning_resilience.sync.retries import RETRIES, RETRY_FOR
 from lightning_resilience.watch.timeouts import Duration, to_seconds
 

@@ -4,7 +4,7 @@ import asyncio
 import re
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -43,8 +43,9 @@ def _on_thread(work: Callable[[], T], seconds: float | None) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="resilience-transfer", daemon=True).start()
-    if not wait([outcome], seconds).done:
+    (thread := threading.Thread(target=run, name="resilience-transfer", daemon=True)).start()
+    thread.join(seconds)
+    if not outcome.done():
         raise TimeoutError(f"no answer for {seconds:g} s")
     return outcome.result()
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import BinaryIO, TypeVar
 
 from lightning_resilience._util.console import name_ranks, say, trace
-from lightning_resilience.comm.chunks import receive_chunked, send_chunked
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.waiting import wait_for_other_ranks
 from lightning_resilience.runs.checkpoint_files import CheckpointFiles
@@ -91,11 +90,8 @@ class _Agreement:
         holder = next(rank for rank, found in hosts.items() if found["has"] == newest)
         if hosts[holder]["is_folder"] and (failed := next((f for f in hosts.values() if "error" in f), None)):
             return dict(failed)
-        return {
-            **hosts[holder],
-            "holder": holder,
-            "lacking": [r for r, found in hosts.items() if found["has"] != newest],
-        }
+        lacking = [rank for rank, found in hosts.items() if found["has"] != newest]
+        return {**hosts[holder], "holder": holder, "lacking": lacking}
 
     def _send(self, checkpoint: Checkpoint, receivers: list[int]) -> None:
         def all_have(label: bytes) -> bool | None:
@@ -104,7 +100,7 @@ class _Agreement:
         with self._files.path_of(checkpoint).open("rb") as file:
             while True:
                 label, block = str(file.tell()), file.read(_BLOCK_BYTES)
-                send_chunked(self._control, "transfer", label, block)
+                self._control.put_large("transfer", label, block)
                 self._await(partial(all_have, label.encode()))
                 if not block:
                     return
@@ -112,7 +108,7 @@ class _Agreement:
     def _receive(self, file: BinaryIO) -> None:
         while True:
             label = str(file.tell())
-            file.write(block := self._await(partial(receive_chunked, self._control, "transfer", label)))
+            file.write(block := self._await(partial(self._control.get_large, "transfer", label)))
             self._control.put(f"transfer.{self._control.rank}", label.encode())
             if not block:
                 return

@@ -104,11 +104,8 @@ class EmergencyCheckpointer:
 
     def _plan(self, occasion: str, ranks: Sequence[int], patience: float, oldest_left: int | None) -> bytes:
         found = self._control.await_all(f"offer-{occasion}", list({*ranks, self._control.rank}), patience)
-        plan = choose(
-            {rank: Offer(*json.loads(data)) for rank, data in found.items()},
-            oldest_left,
-            self._saver.parts if self._saver else 1,
-        )
+        offers = {rank: Offer(*json.loads(data)) for rank, data in found.items()}
+        plan = choose(offers, oldest_left, self._saver.parts if self._saver else 1)
         newest = self._files.newest()
         return json.dumps(None if plan and newest and newest.serial >= plan.serial else plan).encode()
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import name_ranks
-from lightning_resilience.comm.chunks import receive_chunked, send_chunked
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.waiting import polls
 from lightning_resilience.state.slots import Slot, Slots
@@ -22,7 +21,7 @@ class RankStates:
     def send(self, serial: int, *, wait: bool) -> None:
         """One rank of each host passes on the states of all its ranks, dead ones included."""
         for rank, slot in self._on_this_host(serial, wait).items():
-            send_chunked(self._control, f"state.{rank}", str(serial), (slot or Slot(serial, False, b"")).encode())
+            self._control.put_large(f"state.{rank}", str(serial), (slot or Slot(serial, False, b"")).encode())
 
     def gather(self, serial: int, *, wait: bool) -> dict[int, Slot]:
         control, slots = self._control, self._on_this_host(serial, wait)
@@ -31,7 +30,7 @@ class RankStates:
             if not remote or control.store is None or control.store.lost:
                 break
             for rank in remote:
-                if data := receive_chunked(control, f"state.{rank}", str(serial)):
+                if data := control.get_large(f"state.{rank}", str(serial)):
                     slots[rank] = Slot.decode(data)
         return {rank: slot for rank, slot in slots.items() if slot and slot.state}
 

@@ -34,7 +34,7 @@ class Schedule:
     #: Of the run's earlier attempts.
     failures: int = 0
     seconds_run: float = 0.0
-    #: Whether a killed rank's state is lost back to its last shard copy. Snapshots then get half the budget.
+    #: Whether a killed rank's state is lost back to its last shard copy. Those copies then get half the budget.
     takes_shard_copies: bool = False
     shard_copy_cost: float = 0.0
     last_save: float = field(init=False)

@@ -18,7 +18,6 @@ from lightning_resilience.checkpoint.plan import Offer
 from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.checkpoint.saved_state import SavedState
 from lightning_resilience.checkpoint.shard_copies import Description, ShardCopies, ShardCopy
-from lightning_resilience.comm.chunks import receive_chunked, send_chunked
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.stalls import polls_while_moving
 from lightning_resilience.comm.waiting import polls
@@ -99,7 +98,7 @@ class ShardedSaver:
                 report: dict[str, Any] = {"parts": self._copy(serial, shard_copies)}
         except OSError as error:
             report = {"error": str(error)}
-        send_chunked(self._control, f"shards.{self._control.leader}", str(serial), serialization.dumps(report))
+        self._control.put_large(f"shards.{self._control.leader}", str(serial), serialization.dumps(report))
 
     def write(self, serial: int, *, wait: bool, exact_only: bool) -> bool:
         control = self._control
@@ -171,7 +170,7 @@ class ShardedSaver:
             if not unheard or control.store is None or control.store.lost:
                 break
             for leader in unheard[:]:
-                if data := receive_chunked(control, f"shards.{leader}", str(serial)):
+                if data := control.get_large(f"shards.{leader}", str(serial)):
                     unheard.remove(leader)
                     if "error" in (report := serialization.loads(data)):
                         raise OSError(f"on the host of rank {leader}: {report['error']}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lightning_resilience import __version__
 from lightning_resilience._util.console import printable
-from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.files import write_bytes
 from lightning_resilience.cli import explain, report, status
 from lightning_resilience.cli.run import InputError, read_run
 from lightning_resilience.diagnosis.incident import Incident
@@ -51,8 +51,7 @@ def _status(options: argparse.Namespace) -> None:
 def _report(options: argparse.Namespace) -> None:
     run = read_run(options.run)
     path = options.output or Path(run["run"], "report.html")
-    with write_whole(path, durable=False) as file:
-        file.write(report.render(run).encode(errors="backslashreplace"))
+    write_bytes(path, report.render(run).encode(errors="backslashreplace"))
     if options.json:
         print(json.dumps({"report": str(path), **run}))
     else:

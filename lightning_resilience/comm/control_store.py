@@ -1,5 +1,6 @@
 """Messages between the ranks of one Trainer call."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:  # it imports torch, which `fetch` does without
 
 # A request that takes over half a second counts as a store that does not answer.
 _KEYS_PER_REQUEST = 256
+_PART_BYTES = 2**22  # the store takes at most twice that
 
 
 class ControlStore:
@@ -113,3 +115,23 @@ class ControlStore:
                     break
             turn += 1
         return self.get(key) or self.put_once(key, decide())
+
+    def put_large(self, key: str, label: str, data: bytes) -> None:
+        """For another host. It takes the place of the last value under `key`, so the store does not grow."""
+        assert self.store is not None
+        parts = [data[start : start + _PART_BYTES] for start in range(0, len(data), _PART_BYTES)] or [b""]
+        for index, part in enumerate(parts[1:], 1):
+            self.store.put(self.store_key(f"{key}.part{index}"), part)
+        self.store.put(self.store_key(key), f"{label} {len(parts)} {zlib.crc32(data)}\n".encode() + parts[0])
+
+    def get_large(self, key: str, label: str) -> bytes | None:
+        """None unless the value with that label is there, whole."""
+        assert self.store is not None
+        first = self.store.get_large(self.store_key(key))
+        header, _, data = (first or b"").partition(b"\n")
+        if not header.startswith(f"{label} ".encode()):
+            return None
+        count, checksum = map(int, header.split()[-2:])
+        rest = [self.store.get_large(self.store_key(f"{key}.part{index}")) or b"" for index in range(1, count)]
+        data = b"".join([data, *rest])
+        return data if zlib.crc32(data) == checksum else None

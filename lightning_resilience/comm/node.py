@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.files import read_bytes, write_bytes
 from lightning_resilience._util.processes import ProcessId, pid_namespace
 from lightning_resilience.comm.heartbeat import HeartbeatPage
 
@@ -41,8 +41,7 @@ def make_scratch(token: str, owners: list[ProcessId]) -> Path:
                     shutil.rmtree(record.parent)
     path = scratch_root() / f"{_PREFIX}{token}"
     path.mkdir(mode=0o700, exist_ok=True)
-    with write_whole(path / "owners", durable=False) as file:
-        file.write(json.dumps([pid_namespace(), owners]).encode())
+    write_bytes(path / "owners", json.dumps([pid_namespace(), owners]).encode())
     return path
 
 
@@ -58,15 +57,10 @@ class Node:
         return self.path / f"{name}.{rank}"
 
     def write(self, key: str, value: bytes) -> None:
-        with write_whole(self.path / key, durable=False) as file:
-            file.write(value)
+        write_bytes(self.path / key, value)
 
     def read(self, key: str) -> bytes | None:
-        try:
-            with open(f"{self.path}/{key}", "rb", buffering=0) as file:  # at each step, where a `Path` is too slow
-                return file.read()
-        except FileNotFoundError:
-            return None
+        return read_bytes(f"{self.path}/{key}")  # at each step, where a `Path` is too slow
 
     def write_once(self, key: str, value: bytes) -> bytes:
         """Return the value of whoever wrote `key` first."""

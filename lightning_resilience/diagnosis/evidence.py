@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal, NamedTuple
 
-from lightning_resilience._util.redaction import redact
+from lightning_resilience._util.console import redact
 from lightning_resilience.diagnosis.collectives import Call, WaitState
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.diagnosis.stacks import Frame, parse_traceback, waits_for_loader

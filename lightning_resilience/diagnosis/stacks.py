@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from lightning_resilience._util.redaction import redact
+from lightning_resilience._util.console import redact
 
 # Matches tracebacks ("line 3, in f") and faulthandler's dumps ("line 3 in f").
 _FRAME_LINE = re.compile(r'^\s*File "(.+)", line (\d+),? in (\S+)', re.MULTILINE)

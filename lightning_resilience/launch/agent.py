@@ -32,8 +32,7 @@ from lightning_resilience.launch.handover import Job
 from lightning_resilience.launch.launcher import SAME_COMMAND
 from lightning_resilience.launch.other_nodes import OtherNodes
 from lightning_resilience.launch.rank import RankSpec, run_rank
-from lightning_resilience.launch.restarts import RestartPolicy
-from lightning_resilience.launch.result import SHORT_GRACE, AttemptResult
+from lightning_resilience.launch.result import SHORT_GRACE, AttemptResult, RestartPolicy
 from lightning_resilience.launch.signals import ECHO_SECONDS, INTERRUPTED_TWICE
 from lightning_resilience.runs.run_folder import RunFolder
 from lightning_resilience.watch.deadlines import STOCK_TIMEOUT

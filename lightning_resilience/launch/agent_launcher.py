@@ -1,10 +1,9 @@
 """A rank that our agent has forked."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
-from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.files import read_bytes, write_bytes
 from lightning_resilience._util.processes import ProcessId
 from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.launch.launcher import Cluster, Launcher, Place, main_address
@@ -15,9 +14,7 @@ from lightning_resilience.runs.run_folder import RunFolder
 class AgentLauncher(Launcher):
     """Our agent, which learns what its ranks do from the files in the attempt's scratch folder."""
 
-    restarts = remembers = True
-    counts_interrupts = True
-    speaks_last = True
+    restarts = remembers = counts_interrupts = speaks_last = True
 
     def __init__(self, folder: Path, store_address: tuple[str, int], world_size: int, first_rank: int) -> None:
         self.world_size, self.first_rank = world_size, first_rank
@@ -49,41 +46,32 @@ class AgentLauncher(Launcher):
         return self.call_folder(call)
 
     def enter_call(self, rank: int, call: int) -> None:
-        self._write(f"calling.{rank}", str(call).encode())
+        write_bytes(self.folder / f"calling.{rank}", str(call).encode())
 
     def leave_call(self, rank: int) -> None:
         (self.folder / f"calling.{rank}").unlink(missing_ok=True)
 
     def call_of(self, rank: int) -> int | None:
         """The Trainer call that the rank is in, or died in."""
-        call = self._read(f"calling.{rank}")
+        call = read_bytes(self.folder / f"calling.{rank}")
         return None if call is None else int(call)
 
     def note_run_folder(self, folder: RunFolder, rank: int) -> None:
-        self._write("run-folder", folder.encode().encode())
+        write_bytes(self.folder / "run-folder", folder.encode().encode())
 
     def note_request_to_stop(self) -> None:
-        self._write("asked-to-stop", b"")
+        write_bytes(self.folder / "asked-to-stop", b"")
 
     def was_asked_to_stop(self) -> bool:
-        return self._read("asked-to-stop") is not None
+        return read_bytes(self.folder / "asked-to-stop") is not None
 
     def run_folder(self) -> RunFolder | None:
-        found = self._read("run-folder")
+        found = read_bytes(self.folder / "run-folder")
         return None if found is None else RunFolder.decode(found)
 
     def report(self, result: AttemptResult) -> None:
-        self._write("ending", result.encode())
+        write_bytes(self.folder / "ending", result.encode())
 
     def result(self) -> AttemptResult | None:
-        data = self._read("ending")
+        data = read_bytes(self.folder / "ending")
         return None if data is None else AttemptResult.decode(data)
-
-    def _write(self, name: str, data: bytes) -> None:
-        with write_whole(self.folder / name, durable=False) as file:
-            file.write(data)
-
-    def _read(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return (self.folder / name).read_bytes()
-        return None

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from lightning_resilience._util.this_process import PROCESS
-from lightning_resilience.launch import hydra, invocation
+from lightning_resilience.launch import invocation
 from lightning_resilience.sync import head_start
 
 _BOOTSTRAP = (
@@ -73,7 +73,7 @@ def hand_over(
         children,
         nodes,
         node,
-        hydra.overrides(),
+        invocation.hydra_overrides(),
     )
     head_start.discard()
     for child in multiprocessing.active_children():  # loader workers and pools hold copies of the data
@@ -83,5 +83,5 @@ def hand_over(
     unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    os.chdir(hydra.launch_directory() or PROCESS.directory)
+    os.chdir(invocation.directory())
     os.execv(sys.executable, [sys.executable, *flags, *unbuffered, "-c", _BOOTSTRAP, json.dumps(job._asdict())])

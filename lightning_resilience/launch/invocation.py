@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 from lightning_resilience._util.this_process import PROCESS
 
@@ -24,3 +25,22 @@ def script_ended_well() -> bool | None:
     """In an exit handler. None if Python does not tell: at the script's end, or after `sys.exit` outside our agent."""
     final = getattr(sys, "last_value", None)
     return None if final is None else isinstance(final, SystemExit) and not final.code
+
+
+def _hydras_settings() -> Any:
+    """Hydra makes a new output folder each time that a script runs, and may change into it."""
+    module = sys.modules.get("hydra.core.hydra_config")
+    return module.HydraConfig.get() if module and module.HydraConfig.initialized() else None
+
+
+def directory() -> str:
+    return str(settings.runtime.cwd) if (settings := _hydras_settings()) else PROCESS.directory
+
+
+def hydra_overrides() -> list[str]:
+    """The arguments that keep every rank, in each attempt, in the folder that the job began with."""
+    if (settings := _hydras_settings()) is None:
+        return []
+    key = "sweep" if settings.mode.name == "MULTIRUN" else "run"
+    folder = str(settings.sweep.dir if key == "sweep" else settings.runtime.output_dir).replace('"', '\\"')
+    return [f'hydra.{key}.dir="{folder}"']

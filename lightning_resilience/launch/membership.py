@@ -3,6 +3,7 @@
 import atexit
 import os
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -43,8 +44,7 @@ from lightning_resilience.runs.run_folder import LoggerRecord, RunFolder
 from lightning_resilience.sync.meeting import gave_up
 from lightning_resilience.sync.rank_group import RankGroup
 from lightning_resilience.watch.deadlines import Deadline
-from lightning_resilience.watch.loader_workers import watch_loader_workers
-from lightning_resilience.watch.stack_dumps import Pause, enable_dumps
+from lightning_resilience.watch.stack_dumps import Pause, enable_dumps, watch_loader_workers
 
 #: The first that detects itself counts.
 LAUNCHERS: list[type[Launcher]] = [AgentLauncher, Torchrun, Slurm, Launcher]
@@ -79,11 +79,14 @@ class RunChoice(NamedTuple):
     open_folder: Callable[[int], RunFolder]
 
 
-def introduce_rank_zero() -> None:
+def introduce_rank_zero(callback: object) -> None:
     """Lightning's launcher passes our environment on, so its children can tell when we die before they arrive."""
     if "LOCAL_RANK" not in os.environ and "RANK" not in os.environ:
         own = ProcessId.of(os.getpid())
         os.environ[_PARENT_VARIABLE] = f"{own.pid} {own.started}"
+        if PROCESS.introduction:
+            PROCESS.introduction.detach()
+        PROCESS.introduction = weakref.finalize(callback, os.environ.pop, _PARENT_VARIABLE, None)  # if no call comes
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,7 @@ def join(
     PROCESS.job_calls += whole_job
     trace("rank %d of %d joins call %d under %s", rank, world_size, call, type(launcher).__name__)
     launcher.enter_call(rank, call)
-    patches.on_undo(partial(launcher.leave_call, rank))
+    patches.on_undo(launcher.leave_call, rank)
     open_store = _find_store(place, launcher)
     store = StoreLink(open_store) if open_store else None
     if store:
@@ -169,7 +172,7 @@ def join(
             failure.every_rank_went_on()
 
     node = Node(launcher.scratch(met.token, call, list(met.processes.values())), met.processes)
-    lasting.on_undo(partial(node.release, rank))
+    lasting.on_undo(node.release, rank)
     lasting.on_undo(partial(os.close, arm_exit_switch(node.file("exit-switch", rank))))
     pause = enable_dumps(node.file("stack", rank), partial(node.was_examined, rank), patches)
     watch_loader_workers(node.file("stack", rank), patches)

@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.files import write_bytes
 
 
 def recall(path: str | None, ranks: int) -> list[int]:
@@ -20,8 +20,7 @@ def keep(path: str | None, seeds: list[int]) -> None:
     if path:
         with suppress(OSError):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-            with write_whole(Path(path)) as file:
-                file.write(json.dumps(seeds).encode())
+            write_bytes(Path(path), json.dumps(seeds).encode(), durable=True)
 
 
 def forget(path: str | None) -> None:

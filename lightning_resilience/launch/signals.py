@@ -7,7 +7,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.patches import Patches, temporarily
 from lightning_resilience._util.processes import die_with_parent
 from lightning_resilience._util.this_process import PROCESS
 
@@ -88,11 +88,8 @@ class StopSignals:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         users_handler = self._previous.get(number)
         if number == signal.SIGTERM and callable(users_handler) and not self._in_users_handler:
-            self._in_users_handler = True  # it may call the handler that it replaced, which is this one
-            try:
+            with temporarily(self, "_in_users_handler", True):  # it may call the one that it replaced, which is this
                 users_handler(number, frame)
-            finally:
-                self._in_users_handler = False
 
     def _uninstall(self) -> None:
         PROCESS.signals = None

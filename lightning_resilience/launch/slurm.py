@@ -10,12 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_resilience._util.console import say
-from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.files import read_bytes, write_bytes
 from lightning_resilience.comm.store import StoreLink
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.launch.launcher import SAME_COMMAND, Cluster, JobStore, Launcher, Place
-from lightning_resilience.launch.restarts import RestartPolicy
-from lightning_resilience.launch.result import AttemptResult
+from lightning_resilience.launch.result import AttemptResult, RestartPolicy
 from lightning_resilience.runs.run_folder import RunFolder
 
 #: A folder that all nodes share. The batch script runs `srun` again if it finds the file `again` there.
@@ -40,9 +39,8 @@ def check_tasks(devices: int, nodes: int, environment: Mapping[str, str]) -> Non
 def should_requeue(job: Mapping[str, str], now: float) -> bool:
     """After a SIGTERM. `job` is what `scontrol show job` says, with times as Unix times."""
     state, end = job.get("JobState", ""), job.get("EndTime", "")
-    if state in ("PENDING", "REQUEUED", "CANCELLED") or job.get("Restarts") != os.environ.get(
-        "SLURM_RESTART_COUNT", "0"
-    ):
+    is_requeued = job.get("Restarts") != os.environ.get("SLURM_RESTART_COUNT", "0")
+    if state in ("PENDING", "REQUEUED", "CANCELLED") or is_requeued:
         return False  # Slurm has done it, or a person has cancelled the job
     if state in ("TIMEOUT", "PREEMPTED") or job.get("Reason") == "TimeLimit" or job.get("PreemptTime", "").isdecimal():
         return True
@@ -67,12 +65,11 @@ class _JobFiles:
         self._folder = folder
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
-        return [path.read_bytes() if path.exists() else b"" for path in map(self._path, keys)]
+        return [read_bytes(self._path(key)) or b"" for key in keys]
 
     def put(self, key: str, value: bytes) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with write_whole(self._path(key)) as file:
-            file.write(value)
+        write_bytes(self._path(key), value, durable=True)
 
     def _path(self, key: str) -> Path:
         return self._folder / key.replace("/", "-")

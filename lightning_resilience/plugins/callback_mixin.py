@@ -85,7 +85,7 @@ class CallbackMixin(OfOneNamespace):
         self._runtime = None
         self._log: Any = None
         if is_enabled():
-            introduce_rank_zero()
+            introduce_rank_zero(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_runtime": None, "_prefetches": []}

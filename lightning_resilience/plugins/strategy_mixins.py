@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_resilience._compat.differences import sync_buffers_in_forward
 from lightning_resilience._compat.torch_needs import AGENT, SHARDS
 from lightning_resilience._util.console import say
-from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.patches import Patches, Wrapper
 from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.launch import handover, invocation
 from lightning_resilience.plugins.callback_mixin import CallbackMixin, is_enabled
@@ -82,7 +82,7 @@ class StrategyMixin(OfOneNamespace):
         self._max_restarts = max_restarts
 
     def __getstate__(self) -> StateDict:
-        return {**self._stock.__getstate__(), "_patches": None}
+        return {name: value for name, value in self._stock.__getstate__().items() if name != "_patches"}
 
     def setup(self, trainer: Any) -> None:
         self._stock.setup(trainer)
@@ -124,7 +124,8 @@ class StrategyMixin(OfOneNamespace):
     def _configure_launcher(self) -> None:
         self._stock._configure_launcher()
         internals.ensure_launcher(self)
-        Patches().around(cast(Any, self).launcher, "launch", self._launch)
+        launcher = cast(Any, self).launcher
+        launcher.launch = Wrapper(self._launch, launcher.launch)
 
     def _launch(self, original: Callable[..., Any], /, *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         self._prepare(trainer)
@@ -141,11 +142,8 @@ class StrategyMixin(OfOneNamespace):
         if strategy.cluster_environment.creates_processes_externally:
             return
         settings = callback._settings_for(trainer)
-        command = [
-            without_free_options(invocation.command()),
-            os.environ.get("SLURM_ARRAY_TASK_ID"),
-            strategy.node_rank,
-        ]
+        task = os.environ.get("SLURM_ARRAY_TASK_ID")
+        command = [without_free_options(invocation.command()), task, strategy.node_rank]
         seeds_file = settings.root(trainer).path / f".seeds-{digest(command)}"
         if not self._max_restarts or getattr(trainer, "fast_dev_run", False):
             return

@@ -47,9 +47,7 @@ class FaultInjectorMixin(OfOneNamespace):
         """
         if fault not in get_args(Fault):
             raise ValueError(f"fault must be one of {', '.join(get_args(Fault))}, not {fault!r}.")
-        if not (hook.startswith("on_") or hook in ("setup", "teardown")) or not hasattr(
-            namespace_of(self).Callback, hook
-        ):
+        if not (hook.startswith(("on_", "setup", "teardown")) and hasattr(namespace_of(self).Callback, hook)):
             raise ValueError(f"hook must name a hook of Callback, such as 'on_train_epoch_end', not {hook!r}.")
         if step < 0 or (rank is not None and rank < 0):
             raise ValueError(f"rank and step can't be negative, but are {rank} and {step}.")

@@ -62,10 +62,6 @@ class RecoveryGuard:
 
     def _renew(self) -> None:
         self._renewed = self._ticked
-        if self._control.store and self._control.rank == min(
-            filter(self._control.can_hear, self._control.node.processes)
-        ):
-            stalls.report(
-                self._control, "recovering", stalls.STALL_SECONDS
-            )  # for the agent of a node with no rank left
+        if (control := self._control).store and control.rank == min(filter(control.can_hear, control.node.processes)):
+            stalls.report(control, "recovering", stalls.STALL_SECONDS)  # for the agent of a node with no rank left
         faulthandler.dump_traceback_later(_WITHOUT_THE_GIL * stalls.STALL_SECONDS, exit=True, file=2)

@@ -332,11 +332,8 @@ class FailureHandler:
         beat = control.node.pages[control.rank].read() or own.heartbeat
         assert beat is not None
         position = beat.position
-        frames = (
-            raised.frames
-            if raised
-            else full_stack(self.watchdog.training_thread, control.node.file("stack", control.rank))
-        )
+        dumps = control.node.file("stack", control.rank)
+        frames = raised.frames if raised else full_stack(self.watchdog.training_thread, dumps)
         all_wait, busy = alarm.reason in ("deadlock", "standstill"), self._queue.is_busy()
         return Evidence(
             control.rank,

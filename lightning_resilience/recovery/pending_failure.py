@@ -117,9 +117,7 @@ class PendingFailure:
     def _at_exit(self) -> None:
         shutdown, control = self._shutdown, self._shutdown.control
         handled = not self._unhandled()
-        if (
-            handled and shutdown.concerns_others
-        ):  # another rank may yet die of the error, or get stuck for want of this one
+        if handled and shutdown.concerns_others:  # another rank may yet die of the error, or get stuck without this one
             control.put(f"script-ended.{control.rank}", b"1")
             for _ in polls(LONG_GRACE + SHORT_GRACE):
                 ended = control.collect("script-ended", range(control.world_size))

@@ -20,9 +20,7 @@ _TIME_TO_JUDGE, _TIME_FOR_EACH_RANK = 4.0, 0.002
 
 
 def agree_on_verdict(control: ControlStore, alarm: Alarm, own: Evidence) -> Finding:
-    if not control.node.was_examined(
-        control.rank
-    ):  # a stopped rank that is continued must not answer as if all were well
+    if not control.node.was_examined(control.rank):  # a stopped rank that is continued must not say that all is well
         control.put_once(f"evidence.{control.rank}", own.encode())
     if control.claim_on_node("examiner"):
         _examine_absent(control, alarm)

@@ -8,10 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import redact, say
 from lightning_resilience._util.files import PARTIAL_SUFFIX, write_whole
 from lightning_resilience._util.progress import note_progress
-from lightning_resilience._util.redaction import redact
 from lightning_resilience.runs import archive, folder_archive
 from lightning_resilience.runs.names import Checkpoint, checkpoints_among, expendable
 from lightning_resilience.runs.storage import Storage, retried
@@ -38,18 +37,12 @@ class CheckpointFiles:
         return checkpoints_among(path.name for path in self.folder.glob("*.ckpt"))
 
     def _uploaded(self) -> list[Checkpoint]:
-        return (
-            [found for found in checkpoints_among(self._remote.names()) if self._is_uploaded(found)]
-            if self._remote
-            else []
-        )
+        return list(filter(self._is_uploaded, checkpoints_among(self._remote.names()))) if self._remote else []
 
     def _is_uploaded(self, checkpoint: Checkpoint) -> bool:
         """A folder is uploaded file by file, with its checksums last."""
-        assert self._remote is not None
-        return not self._remote.is_folder(checkpoint.name) or folder_archive.CHECKSUMS in self._remote.names(
-            checkpoint.name
-        )
+        remote, name = self._remote, checkpoint.name
+        return remote is not None and (not remote.is_folder(name) or folder_archive.CHECKSUMS in remote.names(name))
 
     def newest(self) -> Checkpoint | None:
         """Of those on this host, which include the one that the attempt began from."""
@@ -138,9 +131,8 @@ class CheckpointFiles:
             for checkpoint in {local[-1], max((found for found in local if found.finite), default=local[-1])}:
                 if checkpoint not in uploaded:
                     path = self.path_of(checkpoint)
-                    for file in sorted(path.glob("*"), key=lambda file: file.name == folder_archive.CHECKSUMS) or [
-                        path
-                    ]:
+                    files = sorted(path.glob("*"), key=lambda file: file.name == folder_archive.CHECKSUMS)
+                    for file in files or [path]:
                         self._remote.upload(file, file.relative_to(self.folder).as_posix())
             for checkpoint in self._uploaded() if self._retired else expendable(self._uploaded()):
                 self._remote.remove(checkpoint.name)

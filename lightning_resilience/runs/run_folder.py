@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from lightning_resilience._util.console import say
-from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.files import read_bytes, write_bytes
 from lightning_resilience.diagnosis.incident import Incident, read_incidents
 from lightning_resilience.runs.checkpoint_files import CheckpointFiles
 from lightning_resilience.runs.lease import Lease
@@ -169,9 +169,7 @@ class RunFolder:
             self._lock = None
 
     def record(self) -> RunRecord:
-        with suppress(FileNotFoundError):
-            return self._parse((self.path / _RECORD).read_bytes())
-        return self._parse(None)
+        return self._parse(read_bytes(self.path / _RECORD))
 
     def _parse(self, data: bytes | None) -> RunRecord:
         path = f"{self.url or self.path}/{_RECORD}"
@@ -239,7 +237,6 @@ class RunFolder:
     def _write(path: Path, data: bytes) -> None:
         def attempt() -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with write_whole(path) as file:
-                file.write(data)
+            write_bytes(path, data, durable=True)
 
         retried(attempt)

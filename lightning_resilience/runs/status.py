@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import fields
 
-from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.files import write_bytes
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.runs.run_folder import RunFolder
 from lightning_resilience.runs.status_file import FORMAT, CallStatus, RankStatus
@@ -84,5 +84,4 @@ class StatusReporter:
         }
         path = self._folder.path / "calls" / f"{self._began:.3f}.json"
         path.parent.mkdir(exist_ok=True)
-        with write_whole(path, durable=False) as file:
-            file.write(json.dumps(status).encode())
+        write_bytes(path, json.dumps(status).encode())

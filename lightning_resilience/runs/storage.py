@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import fsspec
 import tenacity
 
+from lightning_resilience._util.console import redact
 from lightning_resilience._util.files import PARTIAL_SUFFIX, write_whole
 from lightning_resilience._util.progress import note_progress, progress_listener
-from lightning_resilience._util.redaction import redact
 
 T = TypeVar("T")
 _TRIES = 5

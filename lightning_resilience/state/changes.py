@@ -144,10 +144,7 @@ class PendingGradients:
         pending = []
         for index, optimizer in enumerate(optimizers if len(optimizers) > 1 else ()):
             gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-            signature = (
-                [gradient.data_ptr() for gradient in gradients if is_ordinary(gradient)],
-                write_counts(gradients),
-            )
+            signature = [found.data_ptr() for found in gradients if is_ordinary(found)], write_counts(gradients)
             if id(optimizer) in self._stepped:
                 self._after_last_step[index] = signature
             elif gradients and signature != self._after_last_step.get(index):

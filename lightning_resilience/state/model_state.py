@@ -1,6 +1,6 @@
-"""The part of a model that differs between ranks: its buffers and its metrics."""
+"""The part of a model that is not its weights: its buffers, its metrics and its modes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -176,3 +176,33 @@ def apply_to_state_dict(state: RankState, state_dict: StateDict) -> None:
     for name in packed.keys() & state_dict.keys():
         value = packed[name]
         state_dict[name] = [unpack(entry) for entry in value] if isinstance(value, list) else unpack(value)
+
+
+class Modes:
+    """Which weights are frozen and which modules are in eval mode. Hooks set these, and no `state_dict` has them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.rescan()
+
+    def rescan(self) -> None:
+        self._weights = dict(self._model.named_parameters())
+        self._modules = dict(self._model.named_modules())
+        self._names = list(self._weights)
+
+    def capture(self) -> dict[str, list[str]]:
+        return {
+            "weights": self._names,
+            "frozen": [name for name, weight in self._weights.items() if not weight.requires_grad],
+            "evaluating": [name for name, module in self._modules.items() if not module.training],
+        }
+
+    def restore(self, saved: Mapping[str, Sequence[str]]) -> set[str]:
+        """Return the weights that only one side has, as after pruning."""
+        self.rescan()
+        frozen, evaluating = set(saved["frozen"]), set(saved["evaluating"])
+        for name in self._weights.keys() & saved["weights"]:
+            self._weights[name].requires_grad_(name not in frozen)
+        for name, module in self._modules.items():
+            module.training = name not in evaluating
+        return self._weights.keys() ^ saved["weights"]

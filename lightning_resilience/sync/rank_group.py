@@ -4,10 +4,10 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
+from lightning_resilience._util.patches import setting
 from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.waiting import polls
@@ -15,6 +15,7 @@ from lightning_resilience.comm.waiting import polls
 _TIME_TO_READ = 5.0
 
 _working_alone = ContextVar("working_alone", default=False)
+working_alone = partial(setting, _working_alone, True)
 
 
 class RankGroup:
@@ -65,12 +66,3 @@ def is_alone() -> bool:
     # By the stack, so that it holds where no callback is watching too.
     callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(code.co_name == "prepare_data" and code.co_filename.endswith("data_connector.py") for code in callers)
-
-
-@contextmanager
-def working_alone() -> Iterator[None]:
-    token = _working_alone.set(True)
-    try:
-        yield
-    finally:
-        _working_alone.reset(token)

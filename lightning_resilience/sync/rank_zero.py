@@ -127,7 +127,7 @@ def _label(function: str, fn: object) -> str:
             f"{function} takes a function and its arguments, not {type(fn).__name__}: don't call it yourself."
         )
     target = fn.func if isinstance(fn, partial) else fn
-    return f"{function}({getattr(target, '__qualname__', type(target).__name__)})"
+    return f"{function}({getattr(target, '__qualname__', type(target).__name__).rpartition('<locals>.')[2]})"
 
 
 def _time_limit() -> float:

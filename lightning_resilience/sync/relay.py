@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lightning_resilience._util import serialization
-from lightning_resilience._util.redaction import redact
+from lightning_resilience._util.console import redact
 
 LARGEST_RESULT = 256 * 2**20
 _LONGEST_TEXT = 20_000

@@ -42,16 +42,10 @@ class Checkpointing(LoopListener):
     def _finding_checkpoint(self) -> Iterator[None]:
         """Under watch, since checking or downloading a large one takes a while."""
         parts, member = self._parts, self._parts.membership
-        files, restarted, seconds = (
-            member.folder.checkpoints,
-            member.notice.restarted,
-            parts.phases.deadlines.of("setup").limit,
-        )
+        files, restarted = member.folder.checkpoints, member.notice.restarted
+        seconds, trusts = 2 * parts.phases.deadlines.of("setup").limit, restarted or parts.settings.resume
         with parts.phases.within("setup"):
-            trusts = restarted or parts.settings.resume
-            found = agree_on_checkpoint(
-                member.control, files, 2 * seconds, restarted=restarted, trust_other_hosts=trusts
-            )
+            found = agree_on_checkpoint(member.control, files, seconds, restarted=restarted, trust_other_hosts=trusts)
         if found:
             internals.allow_config_to_be_saved_again(self._trainer)
             self._loader = CheckpointLoader(self._trainer, files.path_of(found), files.shown(found), parts.patches)

@@ -10,12 +10,12 @@ from torch.distributed import ReduceOp
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_resilience._compat import torch_private
-from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.patches import Patches, temporarily
 from lightning_resilience.sync.buffer_transfer import from_all_ranks
 from lightning_resilience.trainer import even_values, internals
+from lightning_resilience.trainer.even_values import leaving_no_trace
 from lightning_resilience.trainer.events import Around, LoopListener, MethodCall, Order
 from lightning_resilience.trainer.namespace import Trainer
-from lightning_resilience.trainer.stand_in import leaving_no_trace
 from lightning_resilience.trainer.ways_to_save import is_sharded
 
 _BELOW_ANY_SIGNATURE = -(2**32)
@@ -114,9 +114,8 @@ class EvenEvaluations(LoopListener):
             if uneven:
                 even_values.even_out(self._trainer, self._results)
             if uneven or anyone_had_batches or self._loader == 0:
-                self._is_reducing = True
-                internals.reduce_loader_values(self._loop)
-                self._is_reducing = False
+                with temporarily(self, "_is_reducing", True):
+                    internals.reduce_loader_values(self._loop)
             self._loader, self._batches, self._together = self._loader + 1, 0, True
 
     def _least(self, values: list[int]) -> list[int]:

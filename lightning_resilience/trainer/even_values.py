@@ -1,6 +1,8 @@
-"""Makes logged values and metrics reduce correctly over ranks that saw different amounts of data."""
+"""Makes logged values and metrics come out right on ranks that saw different amounts of data."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ import torch.distributed as dist
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from lightning_resilience._util.patches import Patches
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.trainer.trainer_state import stateful_modules
@@ -51,3 +54,15 @@ def _list_states(trainer: Trainer) -> dict[tuple[str, str], list[torch.Tensor]]:
         for key, state in metric.metric_state.items()
         if isinstance(state, list) and metric._reductions[key] is dim_zero_cat
     }
+
+
+@contextmanager
+def leaving_no_trace(trainer: Trainer, results: Any) -> Iterator[None]:
+    """For a step on another rank's batch, run only for its collectives. Nothing is logged, and no metric changes."""
+    metrics = {m for root in stateful_modules(trainer).values() for m in root.modules() if isinstance(m, Metric)}
+    (patches := Patches()).around(results, "log", lambda *_, **__: None)
+    for metric in metrics:
+        states = {k: s[:] if isinstance(s, list) else s.clone() for k, s in metric.metric_state.items()}
+        patches.on_undo(vars(metric).update, states | {"_update_count": metric.update_count})
+    with patches:
+        yield

@@ -9,15 +9,15 @@ import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.patches import Patches, temporarily
 from lightning_resilience._util.serialization import is_ordinary
 from lightning_resilience.sync.buffer_transfer import from_all_ranks, send
 from lightning_resilience.sync.uneven import EpochEnd, UnevenBatchesError
 from lightning_resilience.trainer import even_values, internals
 from lightning_resilience.trainer.even_epochs import has_true_length
+from lightning_resilience.trainer.even_values import leaving_no_trace
 from lightning_resilience.trainer.events import Around, LoopListener, MethodCall, Order
 from lightning_resilience.trainer.namespace import Trainer
-from lightning_resilience.trainer.stand_in import leaving_no_trace
 from lightning_resilience.trainer.ways_to_save import is_sharded
 from lightning_resilience.watch.collective_log import CollectiveLog, Origin
 
@@ -78,8 +78,7 @@ class JoinedEpochs(LoopListener):
     def run_epoch(self, call: MethodCall) -> None:
         self._has_agreed = False
 
-    @contextmanager
-    def train_batch(self, call: MethodCall) -> Iterator[None]:
+    def train_batch(self, call: MethodCall) -> Around:
         fetcher = call.args[0]
         if not self._has_agreed:
             self._has_agreed, self._fetcher, self._examples = True, fetcher, {}
@@ -88,11 +87,8 @@ class JoinedEpochs(LoopListener):
             self._uneven = self._lengths is not None and len(set(self._lengths)) > 1
             if self._uneven:
                 self._check_model()
-        self._in_batch, call.args[0] = True, fetcher if internals.step_takes_iterator(fetcher) else self
-        try:
-            yield
-        finally:
-            self._in_batch = False
+        call.args[0] = fetcher if internals.step_takes_iterator(fetcher) else self
+        return temporarily(self, "_in_batch", True)
 
     def __next__(self) -> Any:
         """Takes the place of Lightning's fetcher."""
@@ -134,12 +130,8 @@ class JoinedEpochs(LoopListener):
         stands_in = self._is_idle and is_sharded(self._trainer)
         if self._is_idle and not stands_in:  # still through DDP's `forward`, which prepares the all-reduce
             stand_in.around(self._trainer.lightning_module, "training_step", lambda *_, **__: self._loss_of_nothing())
-        self._in_step = True
-        try:
+        with stand_in, temporarily(self, "_in_step", True):
             output = self._stand_in(original, *args[1:]) if stands_in else original(*args, **kwargs)
-        finally:
-            self._in_step = False
-            stand_in.undo()
         if self._anyone_is_idle:
             self._sync_step_values()
             self._share_example("output", lambda: _on_host(_without_samples(output)))

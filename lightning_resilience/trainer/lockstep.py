@@ -1,14 +1,21 @@
 """Keeps the ranks' collectives matched, and notes enough about them to say why if they are not."""
 
+import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_resilience._compat import torch_private
 from lightning_resilience._util.patches import Patches
 from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.waiting import wait_for_other_ranks
+from lightning_resilience.diagnosis.source import line_of_fresh_tensor
+from lightning_resilience.diagnosis.stacks import mark
 from lightning_resilience.sync.buffers import BufferSyncer
 from lightning_resilience.sync.key_order import KeyOrder
-from lightning_resilience.trainer.backward_check import BackwardCheck
 from lightning_resilience.trainer.call_sites import CallSites
 from lightning_resilience.trainer.even_epochs import EvenEpochs
 from lightning_resilience.trainer.even_evaluations import EvenEvaluations
@@ -17,7 +24,7 @@ from lightning_resilience.trainer.joined_epochs import JoinedEpochs
 from lightning_resilience.trainer.namespace import Trainer, lightning_classes
 from lightning_resilience.trainer.stragglers import Stragglers
 from lightning_resilience.trainer.ways_to_save import is_sharded
-from lightning_resilience.watch.collective_log import CollectiveLog
+from lightning_resilience.watch.collective_log import CollectiveLog, Origin
 from lightning_resilience.watch.device_queue import DeviceQueue
 
 
@@ -56,3 +63,45 @@ class BufferSyncPoints(LoopListener):
 
     def end_epoch(self, call: MethodCall) -> None:
         self._syncer.at_epochs_end()
+
+
+class BackwardCheck(LoopListener):
+    """Such a rank's next all-reduce would pair up with the others' current one, and the weights would drift apart."""
+
+    order = Order.BACKWARD
+
+    def __init__(self, trainer: Trainer, control: ControlStore, collective_log: CollectiveLog) -> None:
+        self._trainer, self._control, self._collective_log = trainer, control, collective_log
+
+    @contextmanager
+    def backward(self, call: MethodCall) -> Iterator[None]:
+        trainer = self._trainer
+        ddp = trainer.strategy.model
+        if isinstance(ddp, DistributedDataParallel) and ddp.require_backward_grad_sync:
+            self._collective_log.arrivals.note_backward(call.args[0])
+        if not (isinstance(ddp, DistributedDataParallel) and torch_private.reduces_next_backward(ddp)):
+            yield
+            return
+        self._collective_log.note(Origin(trainer.global_step), ddp.process_group.group_name, "backward")
+        before = torch_private.collectives_started()
+        yield
+        if 0 < before == torch_private.collectives_started() and not ddp.static_graph:  # which reduces later
+            self._wait_until_all_skip()
+
+    @mark("a skipped step")
+    def _wait_until_all_skip(self) -> None:
+        """That does no harm. If some rank does not skip, this is a deadlock, which the watchdog proves."""
+        control, trainer = self._control, self._trainer
+        code = getattr(inspect.unwrap(trainer.lightning_module.training_step), "__code__", None)
+        file = code.co_filename if code else ""
+        lines = [(file, line_of_fresh_tensor(file, code.co_firstlineno), code.co_name)] if code else []
+        self._collective_log.note(Origin(trainer.global_step, "no gradients", "", lines), "skips", "a skipped step")
+        count = self._collective_log.counts["skips"]
+        control.put(f"skips.{control.rank}", str(count).encode())
+
+        def all_skipped(_: float) -> bool | None:
+            counts = control.collect("skips", range(control.world_size))
+            deaf = control.store is not None and control.store.lost
+            return deaf or sum(int(theirs) >= count for theirs in counts.values()) == control.world_size or None
+
+        wait_for_other_ranks(all_skipped, math.inf)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.patches import Patches, temporarily
 from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.runs.run_folder import LoggerRecord, RunFolder
 from lightning_resilience.state.source import StateSource
@@ -81,11 +81,8 @@ class LoggerResume(StateSource):
         return known
 
     def _on_trainers_row(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._from_trainer = True
-        try:
+        with temporarily(self, "_from_trainer", True):
             original(*args, **kwargs)
-        finally:
-            self._from_trainer = False
 
     def _on_row(self, index: int, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         if self._muted:

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import say
-from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.patches import Patches, temporarily
 from lightning_resilience.state import loader_states
 from lightning_resilience.state.data_position import samples_per_batch
 from lightning_resilience.state.snapshot import LoopState
@@ -183,16 +183,10 @@ class Resume(LoopListener):
             patches.around(optimizer, "add_param_group", partial(add, optimizer))
         return patches
 
-    @contextmanager
-    def _as_of_epoch(self, epoch: float) -> Iterator[None]:
+    def _as_of_epoch(self, epoch: float) -> AbstractContextManager[None]:
         """A loader may depend on the epoch in which it was built."""
         counter = self._trainer.fit_loop.epoch_progress.current
-        now = counter.completed
-        counter.completed = int(epoch) if epoch >= 0 else now
-        try:
-            yield
-        finally:
-            counter.completed = now
+        return temporarily(counter, "completed", int(epoch) if epoch >= 0 else counter.completed)
 
     def _set_up_validation(self, loop: LoopState) -> None:
         """Building a loader and starting its persistent workers draw random numbers, once. That must be behind us."""

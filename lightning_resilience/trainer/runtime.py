@@ -5,27 +5,35 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from lightning_resilience._compat import differences, torch_private
 from lightning_resilience._util.patches import Patches
 from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.checkpoint.emergency import EmergencyCheckpointer
 from lightning_resilience.diagnosis.incident import IncidentJson
+from lightning_resilience.launch import invocation
+from lightning_resilience.launch.launcher import Cluster, Place
+from lightning_resilience.launch.membership import Membership, RunChoice, detect_launcher, join
 from lightning_resilience.recovery.handler import FailureHandler
+from lightning_resilience.runs.identity import find_call_site, identify
+from lightning_resilience.runs.run_folder import RunFolder
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.state.rng import InitialSeed
+from lightning_resilience.sync import head_start
 from lightning_resilience.sync.rank_group import RankGroup
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.adapter import TrainerAdapter
 from lightning_resilience.trainer.checkpointing import Checkpointing
 from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
-from lightning_resilience.trainer.joining import join_call
 from lightning_resilience.trainer.lockstep import keep_ranks_in_step
 from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.trainer.parts import CallParts
 from lightning_resilience.trainer.phase_tracker import PhaseTracker
 from lightning_resilience.trainer.settings import Settings
 from lightning_resilience.trainer.ways_to_save import why_state_cannot_be_saved
-from lightning_resilience.watch import device_queue
+from lightning_resilience.watch import device_queue, nccl
 from lightning_resilience.watch.collective_log import CollectiveLog
+from lightning_resilience.watch.deadlines import Deadlines
+from lightning_resilience.watch.device_queue import DeviceQueue
 from lightning_resilience.watch.phases import Phases
 
 
@@ -47,12 +55,10 @@ class Runtime(LoopListener):
             member, deadlines = join_call(trainer, settings, queue, patches, lasting)
             self._membership = member
             control, gate, files = member.control, UpdateGate(queue), member.folder.checkpoints
-            patches.on_undo(partial(gate.keep, None))
+            patches.on_undo(gate.keep, None)
             on_risk = partial(adapter.emit, LoopListener.on_risky_phase)
-            phases, self._group = (
-                Phases(control.node.pages[control.rank], deadlines, on_risk),
-                RankGroup(control, watched=True),
-            )
+            phases = Phases(control.node.pages[control.rank], deadlines, on_risk)
+            self._group = RankGroup(control, watched=True)
             patches.on_undo(phases.finish)
             patches.replace(PROCESS, "phases", phases)
             patches.replace(PROCESS, "group_in_call", self._group)
@@ -125,3 +131,41 @@ class SpawnedRank(LoopListener):
             self._depth -= 1
 
     prepare_data = load_checkpoint = tear_down = run_stage
+
+
+def join_call(
+    trainer: Trainer, settings: Settings, queue: DeviceQueue, patches: Patches, lasting: Patches
+) -> tuple[Membership, Deadlines]:
+    strategy: Any = trainer.strategy
+    place, usual = Place(0, 1, None), internals.group_timeout(trainer)
+    if has_groups := internals.uses_process_groups(trainer):
+        strategy.set_world_ranks()  # a spawned rank does not know its own yet
+        address = strategy.cluster_environment.main_address, strategy.cluster_environment.main_port
+        place = Place(trainer.global_rank, trainer.world_size, address)
+    environment, restarts = internals.cluster_environment(trainer), getattr(strategy, "_max_restarts", 3)
+    launcher = detect_launcher(Cluster(place.world_size, environment, trainer.num_devices, trainer.num_nodes, restarts))
+    given = partial(Deadlines, settings.timeouts, group_timeout=usual.total_seconds())
+    startup = given(fired={}, restartable=False).of("startup")
+    member = join(place, launcher, partial(_choose_run, trainer, settings), startup, patches, lasting)
+    PROCESS.last_run_folder = member.folder
+    head_start.forget(place.world_size)
+    deadlines = given(fired=member.notice.fired, restartable=launcher.restarts)
+    if has_groups:
+        differences.enable_flight_recorder(patches)
+        torch_private.install_backstop(deadlines.backstop, usual, patches)
+        if queue.runs_behind:
+            nccl.leave_errors_to_us(patches, speaks=place.rank == 0 and not torch_private.is_distributed())
+    if member.notice.restarted or member.notice.loggers:
+        internals.allow_config_to_be_saved_again(trainer)
+    return member, deadlines
+
+
+def _choose_run(trainer: Trainer, settings: Settings) -> RunChoice:
+    root, earlier, is_fit = settings.root(trainer), PROCESS.last_run_folder, trainer.state.fn == "fit"
+    if not is_fit and earlier is not None and earlier.path.parent == root.path:  # a test belongs to the fit before it
+        return RunChoice(None, lambda _: RunFolder(earlier.path, earlier.url))
+    model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
+    kind, facts = "fit" if is_fit else "evaluation", [model.hparams, datamodule and datamodule.hparams]
+    start = internals.requested_checkpoint(trainer)
+    identity = identify(invocation.command(), kind, find_call_site(), model, facts, settings.run_name, start)
+    return RunChoice(identity, partial(RunFolder.open, root, identity.name, resume=settings.resume))

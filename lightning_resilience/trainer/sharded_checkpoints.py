@@ -29,9 +29,7 @@ def sharded_saver(
     """A collective."""
     own = [shards.role() * (rank == control.rank) for rank in range(control.world_size)]
     roles = from_all_ranks(own, state.device, torch.distributed.ReduceOp.SUM)
-    alias = (
-        "state_dict" if "ModelParallelStrategy" in lightning_classes(state.trainer.strategy) else None
-    )  # where it looks
+    alias = "state_dict" if "ModelParallelStrategy" in lightning_classes(state.trainer.strategy) else None  # its key
     return ShardedSaver(partial(_describe, state, shards), roles, alias, time_limit, control, *others)
 
 

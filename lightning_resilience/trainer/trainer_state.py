@@ -24,8 +24,7 @@ from lightning_resilience.state.changes import Changes, PendingGradients
 from lightning_resilience.state.data_position import generators_of, samples_per_batch
 from lightning_resilience.state.gradient_order import GradientOrder
 from lightning_resilience.state.host_side import HostSide
-from lightning_resilience.state.model_state import Buffers, CopyBudget, Metrics, apply_to_state_dict
-from lightning_resilience.state.modes import Modes
+from lightning_resilience.state.model_state import Buffers, CopyBudget, Metrics, Modes, apply_to_state_dict
 from lightning_resilience.state.rng import InitialSeed, RandomNumbers
 from lightning_resilience.state.snapshot import Assembled, HeldState, HookState, LoopState, SharedState, StepSnapshot
 from lightning_resilience.state.source import RankState, StateSource
@@ -94,10 +93,8 @@ class TrainerState:
         )
         self.changes = Changes(model, self.local_weights, lambda: wait_for_device(queue.mark()))
         self.modes, self.gradients, self.progress = Modes(model), PendingGradients(), internals.Progress(trainer)
-        self.loaders, self.gradient_order = (
-            LoaderTracker(trainer, patches),
-            GradientOrder(model, self.ddp, trainer.world_size),
-        )
+        self.loaders = LoaderTracker(trainer, patches)
+        self.gradient_order = GradientOrder(model, self.ddp, trainer.world_size)
         patches.on_undo(self.gradient_order.stop)
         roots, budget = stateful_modules(trainer), CopyBudget()
         #: Restored from the bottom up, so that nothing draws a random number after those are back.

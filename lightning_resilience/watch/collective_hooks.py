@@ -58,9 +58,7 @@ def _noting(
             given = args[position] if position is not None and position < len(args) else []
             tensors = [given] if isinstance(given, torch.Tensor) else given
             collective_log.note(locate(), key, name, *_describe([(tensor.shape, tensor.dtype) for tensor in tensors]))
-        elif (
-            key in collective_log.members
-        ):  # other threads' collectives come in no fixed order, but their messages count
+        elif key in collective_log.members:  # other threads' collectives have no fixed order, but their messages count
             collective_log.counts[key] += 1
         return original(group, *args, **kwargs)
 

@@ -10,9 +10,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from lightning_resilience._compat.collector import collector_paused
+from lightning_resilience._compat.torch_private import prepare_loader_workers
 from lightning_resilience._util.patches import Patches
 from lightning_resilience._util.processes import signal_main_thread
 from lightning_resilience.comm.node import Node
@@ -159,3 +161,19 @@ def examine(node: Node, rank: int) -> Evidence:
         exit_status=exit_status,
         calls=read_collective_log(node.file("collectives", rank)),
     )
+
+
+def watch_loader_workers(dumps: Path, patches: Patches) -> None:
+    prepare_loader_workers(partial(_prepare, dumps), patches)
+
+
+def _prepare(dumps: Path) -> None:
+    threading.Thread(target=_end_with_rank, name="resilience-worker", daemon=True).start()
+    dump_on_request(dumps)
+
+
+def _end_with_rank() -> None:
+    """torch's worker watches its parent, which is a fork server that waits for the worker in turn."""
+    if rank := multiprocessing.parent_process():
+        rank.join()
+        os._exit(1)

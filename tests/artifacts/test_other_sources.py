@@ -10,7 +10,7 @@ import requests
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_resilience import Artifact, FetchError, ResilienceCallback, fetch
-from lightning_resilience._util.redaction import redact
+from lightning_resilience._util.console import redact
 from lightning_resilience.artifacts import sources
 from lightning_resilience.sync.retries import will_pass
 
@@ -40,7 +40,10 @@ def test_an_s3_transfer_continues_after_server_errors(s3):
 
 
 def test_an_s3_object_that_changes_meanwhile_is_not_spliced(s3):
-    s3.plan = [None, lambda: s3.put(b"b" * 3000)]
+    def replace():
+        s3.put(b"b" * 3000)
+
+    s3.plan = [None, replace]
     assert fetch("s3://bucket/sets/data.bin", storage_options=s3.options).read_bytes() == b"b" * 3000
 
 
@@ -80,7 +83,7 @@ def test_any_back_end_has_a_read_timeout(tmp_path):
             return str(tmp_path / "data")
 
         def _open(self, path, **options):
-            opened.append(path)
+            opened.append(threading.current_thread())
             if len(opened) == 1:
                 stuck.wait()
             return super()._open(path, **options)
@@ -89,6 +92,7 @@ def test_any_back_end_has_a_read_timeout(tmp_path):
     assert fetch("sticky://data", read_timeout=0.5).read_bytes() == b"abc"
     assert len(opened) == 2
     stuck.set()
+    opened[0].join()
 
 
 @pytest.mark.parametrize(

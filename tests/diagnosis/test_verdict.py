@@ -8,7 +8,7 @@ from lightning_resilience.diagnosis.evidence import Alarm, Error, Evidence, desc
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.diagnosis.stacks import Frame, users_frame
 from lightning_resilience.diagnosis.verdict import judge
-from lightning_resilience.launch.restarts import Failure, RestartPolicy
+from lightning_resilience.launch.result import Failure, RestartPolicy
 
 LOST_PEER = Error("RuntimeError", "Connection closed by peer", "", follows_from_peer=True)
 OWN = Error("KeyError", "'x'", "Traceback")

@@ -1,5 +1,6 @@
 """Finds what the package has left behind in this process."""
 
+import gc
 import os
 import signal
 import sys
@@ -31,11 +32,13 @@ def traces():
     """After the block, the list names the threads, variables, handlers and patches of ours that it added."""
     before, owners, found, on_undo = _state(), set(), [], Patches.on_undo
 
-    def note(patches, action):
+    def note(patches, *arguments):
         owners.add(patches)
-        on_undo(patches, action)
+        on_undo(patches, *arguments)
 
     with mock.patch.object(Patches, "on_undo", note):
         yield found
+    if _state() != before:
+        gc.collect()  # a callback that never came to a Trainer call
     found += [name for name, value in _state().items() if before.get(name) != value]
-    found += [f"patch {action}" for patches in owners for action in patches._undo]
+    found += [f"patch {action.__wrapped__}" for patches in owners for _, action in patches._exit_callbacks]

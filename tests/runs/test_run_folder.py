@@ -50,4 +50,5 @@ def test_a_holder_on_another_host_is_watched_for_a_sign_of_life(tmp_path, monkey
     monkeypatch.setattr(lease, "RENEWAL", 0.05)
     ours = lease.Lease(Renewed(str(tmp_path)), os.getpid())
     assert ours.begin(was_ours=False) != is_alive
-    ours.end()
+    if not is_alive:
+        ours.end()

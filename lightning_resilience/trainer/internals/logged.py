@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
 
+from lightning_resilience._util.patches import temporarily
 from lightning_resilience._util.serialization import StateDict, is_ordinary, pack, unpack
 from lightning_resilience.state.source import StateSource
 from lightning_resilience.trainer.namespace import Trainer
@@ -116,13 +117,8 @@ def is_synced_in_step(result: Any) -> bool:
     return bool(result.is_tensor and result.meta.on_step) and _is_synced(result)
 
 
-@contextmanager
-def without_sync(result: Any) -> Iterator[None]:
-    result.meta.sync.should = False
-    try:
-        yield
-    finally:
-        result.meta.sync.should = True
+def without_sync(result: Any) -> AbstractContextManager[None]:
+    return temporarily(result.meta.sync, "should", False)
 
 
 def awaiting_reduction(results: Any) -> dict[str, tuple[Any, torch.dtype | None, int | None]]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_resilience._util.files import write_whole
+from lightning_resilience._util.files import write_bytes, write_whole
 from lightning_resilience._util.patches import Patches
 from lightning_resilience.runs.run_folder import LoggerRecord
 from lightning_resilience.trainer.namespace import lightning_classes, namespace_of
@@ -25,9 +25,7 @@ _IN_A_FOLDER = ("CSVLogger", "TensorBoardLogger")
 
 
 def _kind_of(logger: object) -> str | None:
-    return next(
-        (kind for kind in lightning_classes(logger) if kind in (*_IN_A_FOLDER, "WandbLogger", "MLFlowLogger")), None
-    )
+    return min(lightning_classes(logger).keys() & {*_IN_A_FOLDER, "WandbLogger", "MLFlowLogger"}, default=None)
 
 
 def identity_of(logger: Any) -> LoggerRecord | None:
@@ -109,8 +107,7 @@ def open_files(logger: Any, spare_name: Path, patches: Patches, *, continued: bo
         writer = logger.experiment
         keep_rows.undo()
         if continued and spare_name.exists() and _size(writer.metrics_file_path) < _size(spare_name):
-            with write_whole(Path(writer.metrics_file_path), durable=False) as file:
-                file.write(spare_name.read_bytes())
+            write_bytes(Path(writer.metrics_file_path), spare_name.read_bytes())
         writer.metrics_keys = _read_rows(writer)[0] or writer.metrics_keys
         patches.after(writer, "save", lambda: _link(writer, spare_name))
         patches.around(

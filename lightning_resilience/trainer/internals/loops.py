@@ -9,12 +9,12 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 from lightning_resilience._compat import torch_private
-from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.patches import Patches, temporarily
 from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.launch.signals import StopSignals
 from lightning_resilience.state.snapshot import LoopState
@@ -23,11 +23,8 @@ from lightning_resilience.trainer.namespace import Callback, LightningModule, Tr
 
 def trusting(trainer: Trainer) -> dict[str, bool]:
     """For a checkpoint that the run wrote, which may hold whatever the hyperparameters do. 2.5 always allows that."""
-    return (
-        {"weights_only": False}
-        if "weights_only" in inspect.signature(namespace_of(trainer).Trainer.fit).parameters
-        else {}
-    )
+    options = inspect.signature(namespace_of(trainer).Trainer.fit).parameters
+    return {"weights_only": False} if "weights_only" in options else {}
 
 
 def before_next_loader(evaluation_loop: Any, action: Callable[[], None]) -> None:
@@ -177,16 +174,9 @@ def claim_train_batches(trainer: Trainer, batches: Callable[[], int | None], pat
     patches.around(sys.modules[type(trainer.fit_loop).__module__], "sized_len", lambda *_: batches())
 
 
-@contextmanager
-def allowing_empty_loaders(trainer: Trainer) -> Iterator[None]:
-    module = trainer.lightning_module
-    before = module.allow_zero_length_dataloader_with_multiple_devices
-    module.allow_zero_length_dataloader_with_multiple_devices = True
+def allowing_empty_loaders(trainer: Trainer) -> AbstractContextManager[None]:
     warnings.filterwarnings("ignore", "Total length of .* across ranks is zero, but local rank has zero")
-    try:
-        yield
-    finally:
-        module.allow_zero_length_dataloader_with_multiple_devices = before
+    return temporarily(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
 
 
 def agree_on_validation_by_time(trainer: Trainer, agree: Callable[[bool], bool], patches: Patches) -> None:
@@ -197,14 +187,9 @@ def agree_on_validation_by_time(trainer: Trainer, agree: Callable[[bool], bool],
         )
 
 
-@contextmanager
-def inside_hook(module: LightningModule, name: str) -> Iterator[None]:
+def inside_hook(module: LightningModule, name: str) -> AbstractContextManager[None]:
     """`self.log` refuses to be called from anywhere else."""
-    before, module._current_fx_name = module._current_fx_name, name
-    try:
-        yield
-    finally:
-        module._current_fx_name = before
+    return temporarily(module, "_current_fx_name", name)
 
 
 def evaluation_limits(loop: Any) -> list[float]:
@@ -276,11 +261,8 @@ def forget_restart(trainer: Trainer) -> None:
 def loop_extras(trainer: Trainer) -> tuple[int, float, float]:
     """What the loops hold beside their counters: the loggers' step, and the epochs in which the loaders were built."""
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-    return (
-        epoch_loop._batches_that_stepped,
-        fit_loop._last_train_dl_reload_epoch,
-        epoch_loop.val_loop._last_val_dl_reload_epoch,
-    )
+    built = fit_loop._last_train_dl_reload_epoch, epoch_loop.val_loop._last_val_dl_reload_epoch
+    return epoch_loop._batches_that_stepped, *built
 
 
 def restore_loop_extras(trainer: Trainer, extras: LoopState) -> None:
