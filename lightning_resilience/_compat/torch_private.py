@@ -280,6 +280,10 @@ def reduced_parameters(model: DistributedDataParallel) -> list[torch.Tensor] | N
     return None if model.static_graph or any(sparse) else list(parameters)
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def has_indices(loader: object) -> bool:
     return type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
 

@@ -3,8 +3,10 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from lightning_resilience._util.this_process import PROCESS
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_RANGES = 6
@@ -38,8 +40,8 @@ def say(*messages: str) -> None:
     """Print each line behind our prefix, in one write so that other ranks can't cut in."""
     text = printable("\n".join(messages))
     _LOGGER.debug(text, stacklevel=2)
-    with suppress(OSError, ValueError):  # a closed console must not stop a save
-        clear_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
+    with suppress(OSError, ValueError, AttributeError):  # a closed console must not stop a save
+        clear_progress_bar = "\r\x1b[K" if is_terminal() else ""
         sys.stderr.write(clear_progress_bar + "".join(f"[resilience] {line}\n" for line in text.split("\n")))
         sys.stderr.flush()
 
@@ -56,3 +58,39 @@ def name_ranks(ranks: Iterable[int]) -> str:
     named = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in ranges[:_MOST_RANGES]]
     unnamed = sum(map(len, ranges[_MOST_RANGES:]))
     return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(named) + (f" and {unnamed} more" if unnamed else "")
+
+
+def flush_console() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):  # it is closed, or was from the start
+            stream.flush()
+
+
+def is_terminal() -> bool:
+    with suppress(ValueError, AttributeError):
+        return sys.stderr.isatty()
+    return False
+
+
+@contextmanager
+def surviving(work: str) -> Iterator[None]:
+    """A fault in work of ours that training can do without is said once. The work's next turn tries again."""
+    try:
+        yield
+    except Exception as error:
+        _LOGGER.debug(work, exc_info=True)
+        if work not in PROCESS.failed_work:
+            PROCESS.failed_work.add(work)
+            say(f"{work} failed ({error!r}). Training goes on.")
+
+
+class Warn:
+    """Says one line for each topic, on the rank that speaks."""
+
+    def __init__(self, *, speaks: bool) -> None:
+        self._speaks, self._topics = speaks, set[str]()
+
+    def __call__(self, message: str, topic: str) -> None:
+        if self._speaks and topic not in self._topics:
+            say(message)
+        self._topics.add(topic)

@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple, NoReturn
 
 import psutil
 
+from lightning_resilience._util.console import flush_console
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _F_SETSIG = 10
 _EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the state
@@ -104,13 +106,7 @@ def trip_exit_switch(path: Path) -> None:
 
 def exit_now(status: int) -> NoReturn:
     """Skip the interpreter's shutdown, which would wait for a stuck thread or a broken process group."""
-
-    def flush() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-
-    flusher = threading.Thread(target=flush, daemon=True)  # the stuck thread may hold the stream's lock
+    flusher = threading.Thread(target=flush_console, daemon=True)  # the stuck thread may hold the stream's lock
     with suppress(RuntimeError):  # no thread starts during shutdown
         flusher.start()
         flusher.join(1)

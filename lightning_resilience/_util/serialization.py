@@ -1,9 +1,9 @@
 """Turns state into plain data that is quick to write and safe to read from another process."""
 
 import copy
+import hashlib
 import io
 import pickle
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
@@ -21,9 +21,9 @@ StateDict = dict[str, Any]
 Packed = tuple[str, tuple[int, ...], bytes | bytearray]
 
 SMALL_TENSOR_BYTES = 64 * 1024
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_MIXER = 0x2545F4914F6CDD1D
 _CHECKSUM_BLOCK = 2**20
-_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -45,27 +45,43 @@ def reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (flat if flat.stride() == (1,) else flat.new_empty(flat.shape).copy_(flat)).view(dtype)
 
 
+def is_current_fingerprint(stored: int) -> bool:
+    """Those of release 0.1.0 have 32 bits."""
+    return stored >= 1 << 56
+
+
 def fingerprints(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, int]:
     """A checksum of each tensor's contents. Version counters would miss writes through `.data`."""
     return read_fingerprints(begin_fingerprints(named))
 
 
 def begin_fingerprints(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    """The part that runs on the tensors' device, and waits for nothing."""
+    """The part that runs on the tensors' device, and waits for nothing.
+
+    Each block's 32-bit words are multiplied by pseudo-random odd factors, and summed in 64 bits. A change to one word
+    always shows, and any other stays unseen with a chance of about 2**-32.
+    """
     sums, factors = {}, {}
-    for name, tensor in named:
-        if is_ordinary(tensor):
-            words = reinterpret(tensor, _INTEGER_OF_SIZE[tensor.element_size()])
-            if words.element_size() < 4:
-                words = torch.cat([words, words.new_zeros(-len(words) % 4)]).view(torch.int32)
-            # Weighted by position, or a mask that moves or a permutation would go unseen.
-            if (kind := (length := min(len(words), _CHECKSUM_BLOCK), words.dtype, words.device)) not in factors:
-                factors[kind] = torch.arange(1, 2 * length + 2, 2, dtype=words.dtype, device=words.device)
-            blocks = [
-                (block * factors[kind][: len(block)]).sum(dtype=words.dtype) for block in words.split(_CHECKSUM_BLOCK)
-            ]
-            sums[name] = torch.stack(blocks)
+    tensors = {name: tensor for name, tensor in named if is_ordinary(tensor)}
+    longest = min(max((tensor.nbytes for tensor in tensors.values()), default=0) // 4 + 1, _CHECKSUM_BLOCK)
+    for name, tensor in tensors.items():
+        data = reinterpret(tensor, torch.uint8)
+        if len(data) % 4 or data.storage_offset() % 4:
+            data = torch.cat([data, data.new_zeros(-len(data) % 4)])
+        if tensor.device not in factors:
+            factors[tensor.device] = _odd_factors(longest, tensor.device)
+        blocks = data.view(torch.int32).split(_CHECKSUM_BLOCK) if len(data) else [factors[tensor.device][:0]]
+        sums[name] = torch.stack([(block * factors[tensor.device][: len(block)]).sum() for block in blocks])
     return sums
+
+
+def _odd_factors(count: int, device: torch.device) -> torch.Tensor:
+    """By mixing their indices, since no generator's numbers may be used up."""
+    factors = torch.arange(1, count + 1, device=device)
+    for _ in range(3):
+        factors = factors * _MIXER
+        factors = factors ^ (factors >> 29)
+    return factors | 1
 
 
 def read_fingerprints(sums: Mapping[str, torch.Tensor]) -> dict[str, int]:
@@ -73,7 +89,8 @@ def read_fingerprints(sums: Mapping[str, torch.Tensor]) -> dict[str, int]:
     for device in {blocks.device for blocks in sums.values()}:  # one copy from each
         parts = {name: blocks.view(torch.uint8) for name, blocks in sums.items() if blocks.device == device}
         contents = io.BytesIO(torch.cat(list(parts.values())).cpu().numpy().tobytes())
-        found |= {name: zlib.crc32(contents.read(len(part))) for name, part in parts.items()}
+        digests = {name: hashlib.blake2b(contents.read(len(part)), digest_size=7) for name, part in parts.items()}
+        found |= {name: int(digest.hexdigest(), 16) | 1 << 56 for name, digest in digests.items()}
     return found
 
 
@@ -103,7 +120,7 @@ def unpack(packed: Packed) -> torch.Tensor:
 
 def pack_tree(node: Any) -> Any:
     """Plain data for containers of tensors and arrays. Raises `TypeError` for anything else."""
-    if type(node) in _ATOMS:
+    if type(node) in ATOMS:
         return node
     if isinstance(node, dict):
         return "dict", [(pack_tree(key), pack_tree(value)) for key, value in node.items()]
@@ -117,7 +134,7 @@ def pack_tree(node: Any) -> Any:
 
 
 def unpack_tree(node: Any) -> Any:
-    if type(node) in _ATOMS:
+    if type(node) in ATOMS:
         return node
     kind, contents = node
     if kind == "dict":
@@ -206,12 +223,12 @@ def _copy_if_small(leaf: Any) -> Any:
 
 def _rebuild(node: Any, change_leaf: Callable[[Any], Any]) -> Any:
     kind = type(node)
-    if kind in _ATOMS:
+    if kind in ATOMS:
         return node
     if isinstance(node, dict):
         rebuilt = copy.copy(node)  # keeps the class, and a state dict's `_metadata`
         for key, value in node.items():
-            if type(value) not in _ATOMS:
+            if type(value) not in ATOMS:
                 rebuilt[key] = _rebuild(value, change_leaf)
         return rebuilt
     if kind is list or kind is tuple:

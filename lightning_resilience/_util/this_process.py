@@ -52,12 +52,16 @@ class ProcessState:
     job_calls: int = 0
     calls_alike: Counter[str] = field(default_factory=Counter)
     last_run_folder: RunFolder | None = None
+    #: As a set in order, each encoded.
+    finished_runs: dict[str, None] = field(default_factory=dict)
+    tidies_up: bool = False
     pending_failures: list[PendingFailure] = field(default_factory=list)
 
     # Written by any thread.
     attempt_is_over: bool = False
     last_interrupt: float = float("-inf")
     forked_by_main_thread: bool = False
+    failed_work: set[str] = field(default_factory=set)
     failed_downloads: set[str] = field(default_factory=set)
     #: Whether the last file had to be downloaded here, as the next will if this process has its own disk or shards.
     waited_for_download_in_vain: bool = False

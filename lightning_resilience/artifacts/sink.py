@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from tqdm import tqdm
 
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import is_terminal, say
 
 LINE_INTERVAL = 15.0
 
@@ -25,7 +25,7 @@ class Progress:
         self._started = self._last_line = time.monotonic()
         self._bar: Any = None
         say(f"downloading {url}" + (" in the background" if in_background else ""))
-        if sys.stderr.isatty() and not in_background:  # Lightning's own bar has the line then
+        if is_terminal() and not in_background:  # Lightning's own bar has the line then
             self._bar = tqdm(desc=f"[resilience] {name}", unit="B", unit_scale=True, leave=False, file=sys.stderr)
 
     def show(self, received: int, total: int | None) -> None:

@@ -45,7 +45,7 @@ class HostCopies:
         if self._kept == snapshot.serial:
             return
         self._kept, recorder = snapshot.serial, self._recorder
-        recorder.store("pause", snapshot.serial, snapshot.local, self._state.optimizer_shard(snapshot))
+        recorder.slots.write("pause", snapshot.serial, snapshot.local, self._state.optimizer_shard(snapshot))
         if self._copy_shards:
             try:
                 with self.phases.within("checkpoint"), rng.sparing(self._state.device):

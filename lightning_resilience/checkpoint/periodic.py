@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from lightning_resilience._util.console import say, trace
+from lightning_resilience._util.console import say, surviving, trace
 from lightning_resilience._util.memory import tightest_memory
 from lightning_resilience.checkpoint.emergency import start_sending
 from lightning_resilience.checkpoint.host_copies import HostCopies
 from lightning_resilience.checkpoint.plan import Saver
 from lightning_resilience.checkpoint.schedule import Schedule
+from lightning_resilience.comm.waiting import polls
 from lightning_resilience.runs.run_folder import RunFolder
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.state.snapshot import Overtaken, StepSnapshot, serial_of
@@ -21,6 +22,7 @@ from lightning_resilience.watch.watchdog import TICK, Watchdog
 
 _MEMORY_LEVELS = (0.9, 0.97)
 _TIME_BETWEEN_LOOKS = 1.0
+_TIME_FOR_A_STEP = 1.0
 
 
 class PeriodicCheckpointer:
@@ -60,6 +62,7 @@ class PeriodicCheckpointer:
         if self._control.rank == 0 and self._folder.checkpoints.newest():
             self._in_background(self._folder.secure)  # the last attempt left that to this one, to restart sooner
 
+    @surviving("planning a save")
     def after_step(self, step: int, batches_done: int) -> None:
         now, earlier = time.monotonic(), self._step
         self._step_seconds, self._clock, self._step = now - self._clock, now, step
@@ -78,8 +81,9 @@ class PeriodicCheckpointer:
             self._copies.keep_own_state(snapshot)
             self._schedule.note_shard_copy(now, time.monotonic() - now)
             if self._control.rank == 0 and (by_count or self._writes_next):
-                self._save(snapshot)
+                self._save(snapshot, step_follows=True)
 
+    @surviving("planning a save")
     def before_risk(self) -> None:
         """Before an evaluation or work on rank 0, which the other ranks may not know of."""
         self._gate.await_pending()
@@ -130,7 +134,7 @@ class PeriodicCheckpointer:
         trace("the next save is at snapshot %d, by %s", self._announced, self._schedule)
         self._control.put("save-at", str(self._announced).encode())
 
-    def _save(self, snapshot: StepSnapshot) -> None:
+    def _save(self, snapshot: StepSnapshot, *, step_follows: bool = False) -> None:
         with self._copies.phases.within("checkpoint"):
             self.finish(with_upload=True)  # only the user's cadence gets here while a save is under way
             began = self._schedule.last_save = time.monotonic()
@@ -140,12 +144,18 @@ class PeriodicCheckpointer:
                 self._written.clear()
                 pinned.callback(self._written.set)
                 pinned.enter_context(self._gate.reading(self._gate.copied))
-                self._in_background(partial(self._write_and_secure, snapshot, began, time.monotonic() - began, pinned))
+                paused, wait = time.monotonic() - began, min(2 * self._step_seconds, _TIME_FOR_A_STEP) * step_follows
+                self._in_background(partial(self._write_and_secure, snapshot, began, paused, pinned, wait))
             elif self._write(snapshot, began, None):  # from the live weights, with no copy
                 self._in_background(partial(self._secure, began))
 
-    def _write_and_secure(self, snapshot: StepSnapshot, began: float, paused: float, pinned: ExitStack) -> None:
+    def _write_and_secure(
+        self, snapshot: StepSnapshot, began: float, paused: float, pinned: ExitStack, wait: float
+    ) -> None:
         with pinned:
+            for _ in polls(wait):  # for the ranks' notes on the next step, by which a resume is checked
+                if self._gate.last is not snapshot:
+                    break
             written = self._write(snapshot, began, paused)
         if written:
             self._secure(began)
@@ -180,5 +190,10 @@ class PeriodicCheckpointer:
         start_sending(self._control, self._saver, int(serial), wait=True)
 
     def _in_background(self, work: Callable[[], object]) -> None:
+        work = surviving("saving as a precaution")(work)
         self._thread = threading.Thread(target=work, name="resilience-save", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # the process may have no more threads
+            self._thread = None
+            work()

@@ -1,12 +1,17 @@
 """Brings every rank's own state at one snapshot to the rank that writes the checkpoint."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import name_ranks
+from lightning_resilience._util.progress import note_progress
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.waiting import polls
+from lightning_resilience.state.attributes import Attributes, catch_up
+from lightning_resilience.state.notes import Notes
 from lightning_resilience.state.slots import Slot, Slots
+from lightning_resilience.watch.device_queue import DeviceQueue
 
 _TIME_FOR_STATES = 5.0
 _TIME_FOR_SHARDS = 120.0
@@ -15,8 +20,11 @@ _TIME_FOR_SHARDS = 120.0
 class RankStates:
     """`wait` is for a healthy job, whose ranks may still be on their way to the snapshot."""
 
-    def __init__(self, control: ControlStore, slots: Slots, compared: Sequence[str] = ()) -> None:
+    def __init__(
+        self, control: ControlStore, slots: Slots, compared: Sequence[str] = (), notes: Notes | None = None
+    ) -> None:
         self._control, self.slots, self._compared = control, slots, compared
+        self._notes = notes
 
     def send(self, serial: int, *, wait: bool) -> None:
         """One rank of each host passes on the states of all its ranks, dead ones included."""
@@ -25,30 +33,46 @@ class RankStates:
 
     def gather(self, serial: int, *, wait: bool) -> dict[int, Slot]:
         control, slots = self._control, self._on_this_host(serial, wait)
-        for _ in polls(self._patience):
+        last_arrival = 0.0
+        for waited in polls(math.inf):
             remote = [rank for rank in range(control.world_size) if rank not in slots]
-            if not remote or control.store is None or control.store.lost:
+            if not remote or control.store is None or control.store.lost or waited - last_arrival > self._patience:
                 break
             for rank in remote:
                 if data := control.get_large(f"state.{rank}", str(serial)):
-                    slots[rank] = Slot.decode(data)
+                    slots[rank], last_arrival = Slot.decode(data), math.inf
+                    note_progress()
+            last_arrival = waited if last_arrival == math.inf else last_arrival
         return {rank: slot for rank, slot in slots.items() if slot and slot.state}
 
-    def gaps(self, slots: dict[int, Slot]) -> list[str]:
-        gaps = []
-        if missing := [rank for rank in range(self._control.world_size) if rank not in slots]:
+    def complete(self, reached: int, queue: DeviceQueue) -> None:
+        """On each live rank after a failure. The others may be a snapshot behind."""
+        if self._notes:
+            self._notes.settle()
+        if queue.is_readable():
+            with queue.aside():
+                self.slots.complete_up_to(reached)
+
+    def put_together(self, slots: dict[int, Slot], serial: int, own: bytes) -> list[str]:
+        """Add this rank's state, mend those of ranks that died late in the step, and return what is still missing."""
+        rank, gaps = self._control.rank, []
+        shard = slots[rank].shard if rank in slots else b""
+        slots[rank] = Slot(serial, False, self.slots.fill_in(rank, own)[0], shard)
+        if missing := [peer for peer in range(self._control.world_size) if peer not in slots]:
             gaps.append(f"the random numbers, buffers and metrics of {name_ranks(missing)} were not recorded")
-        provisional = [rank for rank, slot in slots.items() if slot.provisional]
-        if provisional and (parts := self._changed_late(slots[self._control.rank])):
-            gaps.append(f"the {' and '.join(parts)} of {name_ranks(provisional)} lack the end of the last step")
+        late = {peer: self._mend(slots, peer, own) for peer, slot in slots.items() if slot.provisional}
+        if parts := dict.fromkeys(part for found in late.values() for part in found):
+            ranks = name_ranks(peer for peer in late if late[peer])
+            gaps.append(f"the {' and '.join(parts)} of {ranks} lack the end of the last step")
         return gaps
 
-    def _changed_late(self, own: Slot) -> list[str]:
+    def _mend(self, slots: dict[int, Slot], peer: int, own: bytes) -> list[str]:
         """What the end of the step changed on this rank, it would have changed on the one that died there."""
-        early = self.slots.read(self._control.rank, own.serial, ("provisional",))
-        if early is None:
+        if (early := self.slots.read_provisional(slots[peer].serial)) is None:
             return list(self._compared)
-        before, after = serialization.loads(early.state), serialization.loads(own.state)
+        before, after, theirs = map(serialization.loads, (early.state, own, slots[peer].state))
+        catch_up(theirs[Attributes.key], before[Attributes.key], after[Attributes.key])
+        slots[peer] = slots[peer]._replace(state=serialization.dumps(theirs))
         return [part for part in self._compared if before[part] != after[part]]
 
     @property

@@ -37,6 +37,7 @@ class ReplicaSaver:
 
     def prepare(self) -> None:
         gate = self._gate
+        self._states.complete(gate.reached, self._queue)
         if self._slots.sharded:
             with gate.reading(gate.reached) as held:
                 if held and held.copy is None:
@@ -62,9 +63,8 @@ class ReplicaSaver:
             return self._write(held, self._states.gather(serial, wait=wait), exact_only)
 
     def _write(self, held: HeldState, slots: dict[int, Slot], exact_only: bool) -> bool:
-        snapshot, rank = held.snapshot, self._control.rank
-        slots[rank] = Slot(snapshot.serial, False, snapshot.local, slots[rank].shard if rank in slots else b"")
-        gaps = self._states.gaps(slots)
+        snapshot = held.snapshot
+        gaps = self._states.put_together(slots, snapshot.serial, snapshot.local)
         shards = [slot.shard for slot in slots.values() if slot.shard]
         lacks_shards = self._slots.sharded and len(shards) < self._control.world_size
         if exact_only and (gaps or lacks_shards):

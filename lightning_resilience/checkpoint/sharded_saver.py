@@ -26,7 +26,6 @@ from lightning_resilience.runs.checkpoint_files import CheckpointFiles
 from lightning_resilience.runs.names import Checkpoint
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.state.sharded_state import Entry
-from lightning_resilience.state.slots import Slot
 from lightning_resilience.state.snapshot import Assembled, HeldState
 from lightning_resilience.watch.device_queue import DeviceQueue
 
@@ -80,6 +79,7 @@ class ShardedSaver:
         self._shard_copies.take(snapshot.serial, snapshot.step, write, for_emergency=for_emergency)
 
     def prepare(self) -> None:
+        self._states.complete(self._gate.reached, self._queue)
         with self._gate.reading(self._gate.reached) as held:
             if held and held.snapshot.serial not in dict(self._shard_copies.kept_by(self._control.rank)):
                 with self._queue.aside():
@@ -107,8 +107,8 @@ class ShardedSaver:
             if own is None:
                 return False
             description = own.description()
-            slots = self._states.gather(serial, wait=wait) | {control.rank: Slot(serial, False, description["local"])}
-            gaps = self._states.gaps(slots)
+            slots = self._states.gather(serial, wait=wait)
+            gaps = self._states.put_together(slots, serial, description["local"])
             if gaps and exact_only:
                 return False
             try:

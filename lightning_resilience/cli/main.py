@@ -11,7 +11,7 @@ from pathlib import Path
 from lightning_resilience import __version__
 from lightning_resilience._util.console import printable
 from lightning_resilience._util.files import write_bytes
-from lightning_resilience.cli import explain, report, status
+from lightning_resilience.cli import explain, rehearse, report, status
 from lightning_resilience.cli.run import InputError, read_run
 from lightning_resilience.diagnosis.incident import Incident
 
@@ -58,6 +58,14 @@ def _report(options: argparse.Namespace) -> None:
         _show([str(path)])
 
 
+def _rehearse(options: argparse.Namespace) -> int:
+    if options.steps < 3:
+        raise InputError(f"--steps must be 3 or more, not {options.steps}.")
+    comparison = rehearse.rehearse(options.command, options.steps, lambda line: _show([line]))
+    _show(comparison.lines)
+    return 0 if comparison.agrees else 1
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lightning-resilience", description=__doc__)
     parser.add_argument("--version", action="version", version=__version__)
@@ -75,13 +83,17 @@ def _parser() -> argparse.ArgumentParser:
     for command, action in ((explaining, _explain), (watching, _status), (reporting, _report)):
         command.add_argument("--json", action="store_true", help="print one JSON object")
         command.set_defaults(action=action)
+    rehearsing = commands.add_parser("rehearse", help="try whether a training command resumes exactly")
+    rehearsing.add_argument("--steps", type=int, default=30, help="how many to train (default: 30)")
+    rehearsing.add_argument("command", nargs="+", metavar="-- COMMAND", help="such as: -- python train.py --lr 0.1")
+    rehearsing.set_defaults(action=_rehearse)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        options.action(options)
+        return int(options.action(options) or 0)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (InputError, OSError) as error:
@@ -89,4 +101,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return 0

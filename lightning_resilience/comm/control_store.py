@@ -56,7 +56,7 @@ class ControlStore:
 
     def remove(self, key: str) -> None:
         """For a key of `put_once` that every rank is done with."""
-        (self.node.path / key).unlink(missing_ok=True)
+        self.node.remove(key)
         if self.store:
             self.store.remove(self.store_key(key))
 

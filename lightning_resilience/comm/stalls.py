@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
+from lightning_resilience._util.console import surviving
 from lightning_resilience._util.progress import reporting_progress
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.waiting import polls
@@ -30,7 +31,7 @@ def start_reporting(control: ControlStore, key: str, work: Callable[[], object])
             report(control, key, next_takes)
 
     def run() -> None:
-        with reporting_progress(note):
+        with reporting_progress(note), surviving("a part of a save"):
             work()
 
     thread = threading.Thread(target=run, name="resilience-save", daemon=True)

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 from torch.distributed import TCPStore
 
+from lightning_resilience._util.console import surviving
+
 T = TypeVar("T")
 
 _PATIENCE, _PATIENCE_FOR_LARGE = 0.5, 5.0
@@ -150,7 +152,10 @@ class StoreLink:
             if isinstance(request, _Write):
                 self._unconfirmed.pop(request.key, None)  # keeps them in the order of their last writes
                 self._unconfirmed[request.key] = request.value
-            answer.set_result(self._try(request))
+            result = None
+            with surviving("a request to the store"):
+                result = self._try(request)
+            answer.set_result(result)
         self._store = None
 
     def _try(self, request: Callable[[Any], T]) -> T | None:

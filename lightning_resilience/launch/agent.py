@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import secrets
-import shutil
 import signal
 import socket
 import sys
@@ -21,10 +20,10 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from lightning_resilience._util.console import say
 from lightning_resilience._util.processes import ProcessId
-from lightning_resilience.comm.node import make_scratch
+from lightning_resilience.comm.scratch import make_private, make_scratch, remove_scratch
 from lightning_resilience.comm.store import host_store
 from lightning_resilience.comm.waiting import polls
-from lightning_resilience.launch import fork_server, seeds
+from lightning_resilience.launch import fork_server, script_end, seeds
 from lightning_resilience.launch.agent_launcher import AgentLauncher
 from lightning_resilience.launch.attempt import Attempt
 from lightning_resilience.launch.fork_server import ForkServer
@@ -92,7 +91,7 @@ class Agent(SimpleElasticAgent):
                 signal.signal(number, lambda received, _: self._signals.append(received))
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        shutil.rmtree(self._scratch / f"attempt-{self._attempts}", ignore_errors=True)
+        remove_scratch(self._scratch / f"attempt-{self._attempts}")
         self._attempts += 1
         job, world_size = self._job, self._job.ranks * self._job.nodes
         link = AgentLauncher(
@@ -101,7 +100,7 @@ class Agent(SimpleElasticAgent):
         if self._others:
             self._others.close()
         self._others = OtherNodes(self._address, job.node, job.nodes, world_size) if job.nodes > 1 else None
-        link.folder.mkdir()
+        make_private(link.folder)
         port = int(os.environ.get("MASTER_PORT") or _free_port())
         pids = self._server.start_ranks([RankSpec(self._job, *ranked, port, link) for ranked in enumerate(self._seeds)])
         self._attempt = Attempt(link, pids, self._others)
@@ -189,6 +188,8 @@ class Agent(SimpleElasticAgent):
                 self._secure(folder)
         else:
             seeds.forget(self._job.seeds_file)
+            if self._others is None:  # the script may have skipped its exit handlers
+                script_end.forget(self._attempt.link.finished_runs(), removes=True)
         if self._others:
             self._others.leave(status, lambda: bool(self._signals))
         self.exit_status, self._remaining_restarts = status, 0

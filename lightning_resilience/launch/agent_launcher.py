@@ -1,11 +1,12 @@
 """A rank that our agent has forked."""
 
+import json
 import os
 from pathlib import Path
 
-from lightning_resilience._util.files import read_bytes, write_bytes
 from lightning_resilience._util.processes import ProcessId
 from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.comm.scratch import Scratch, make_private
 from lightning_resilience.launch.launcher import Cluster, Launcher, Place, main_address
 from lightning_resilience.launch.result import AttemptResult
 from lightning_resilience.runs.run_folder import RunFolder
@@ -18,7 +19,7 @@ class AgentLauncher(Launcher):
 
     def __init__(self, folder: Path, store_address: tuple[str, int], world_size: int, first_rank: int) -> None:
         self.world_size, self.first_rank = world_size, first_rank
-        self.folder = folder
+        self.folder, self._files = folder, Scratch(folder, is_quiet=True)
         self._agent = os.getpid()
         self.store_address = store_address
 
@@ -42,36 +43,45 @@ class AgentLauncher(Launcher):
         return self.folder / f"call-{call}"
 
     def scratch(self, token: str, call: int, owners: list[ProcessId]) -> Path:
-        self.call_folder(call).mkdir(exist_ok=True)
+        make_private(self.call_folder(call))
         return self.call_folder(call)
 
     def enter_call(self, rank: int, call: int) -> None:
-        write_bytes(self.folder / f"calling.{rank}", str(call).encode())
+        self._files.write(f"calling.{rank}", str(call).encode())
 
     def leave_call(self, rank: int) -> None:
-        (self.folder / f"calling.{rank}").unlink(missing_ok=True)
+        self._files.remove(f"calling.{rank}")
+
+    def mend(self) -> None:
+        self._files.mend()
 
     def call_of(self, rank: int) -> int | None:
         """The Trainer call that the rank is in, or died in."""
-        call = read_bytes(self.folder / f"calling.{rank}")
+        call = self._files.read(f"calling.{rank}")
         return None if call is None else int(call)
 
     def note_run_folder(self, folder: RunFolder, rank: int) -> None:
-        write_bytes(self.folder / "run-folder", folder.encode().encode())
+        self._files.write("run-folder", folder.encode().encode())
+
+    def note_finished_runs(self, runs: list[str]) -> None:
+        self._files.write("finished-runs", json.dumps(runs).encode())
+
+    def finished_runs(self) -> list[str]:
+        return list(json.loads(self._files.read("finished-runs") or b"[]"))
 
     def note_request_to_stop(self) -> None:
-        write_bytes(self.folder / "asked-to-stop", b"")
+        self._files.write("asked-to-stop", b"")
 
     def was_asked_to_stop(self) -> bool:
-        return read_bytes(self.folder / "asked-to-stop") is not None
+        return self._files.read("asked-to-stop") is not None
 
     def run_folder(self) -> RunFolder | None:
-        found = read_bytes(self.folder / "run-folder")
+        found = self._files.read("run-folder")
         return None if found is None else RunFolder.decode(found)
 
     def report(self, result: AttemptResult) -> None:
-        write_bytes(self.folder / "ending", result.encode())
+        self._files.write("ending", result.encode())
 
     def result(self) -> AttemptResult | None:
-        data = read_bytes(self.folder / "ending")
+        data = self._files.read("ending")
         return None if data is None else AttemptResult.decode(data)

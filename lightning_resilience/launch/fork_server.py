@@ -3,9 +3,7 @@
 import gc
 import multiprocessing
 import os
-import shutil
 import signal
-import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,7 +11,9 @@ from typing import Any
 
 import psutil
 
+from lightning_resilience._util.console import flush_console
 from lightning_resilience._util.processes import adopt_orphans, die_with_parent
+from lightning_resilience.comm.scratch import remove_scratch
 from lightning_resilience.comm.waiting import polls
 from lightning_resilience.launch.rank import RankSpec
 from lightning_resilience.launch.result import SHORT_GRACE
@@ -55,7 +55,7 @@ class ForkServer:
 def split(scratch: Path) -> ForkServer | RankSpec:
     """Returns in the agent with the server, and later in each forked rank with what it is to run."""
     agent_end, server_end = multiprocessing.Pipe()
-    sys.stdout.flush()
+    flush_console()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
     if pid := os.fork():
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -88,7 +88,7 @@ class _Server:
                 if len(self._exits()) == len(self._ranks):
                     break
             self._end_all()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        remove_scratch(self._scratch)
         os._exit(0)
 
     def _answer(self, command: str, *arguments: Any) -> object:

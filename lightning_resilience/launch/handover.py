@@ -10,6 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from lightning_resilience._util.console import flush_console
 from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.launch import invocation
 from lightning_resilience.sync import head_start
@@ -81,7 +82,6 @@ def hand_over(
         child.join(5)
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
+    flush_console()
     os.chdir(invocation.directory())
     os.execv(sys.executable, [sys.executable, *flags, *unbuffered, "-c", _BOOTSTRAP, json.dumps(job._asdict())])

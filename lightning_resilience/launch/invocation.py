@@ -1,6 +1,8 @@
 """How the user's script was started, and how it has ended."""
 
+import multiprocessing
 import os
+import signal
 import sys
 from typing import Any
 
@@ -44,3 +46,15 @@ def hydra_overrides() -> list[str]:
     key = "sweep" if settings.mode.name == "MULTIRUN" else "run"
     folder = str(settings.sweep.dir if key == "sweep" else settings.runtime.output_dir).replace('"', '\\"')
     return [f'hydra.{key}.dir="{folder}"']
+
+
+def script_was_stopped() -> bool:
+    """In an exit handler: by Ctrl-C, or by a handler of its own for SIGTERM."""
+    final = getattr(sys, "last_value", None)
+    return isinstance(final, KeyboardInterrupt) or getattr(final, "code", None) == 128 + signal.SIGTERM
+
+
+def is_own_script() -> bool:
+    """Whether this process runs one script and its exit handlers, unlike a notebook, a test run or a spawned rank."""
+    is_hosted = sys.modules.keys() & {"_pytest", "ipykernel"} or multiprocessing.parent_process()
+    return main_program() is not None and not is_hosted

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from lightning_resilience._util.console import say
 from lightning_resilience._util.processes import ProcessId
-from lightning_resilience.comm.node import make_scratch
+from lightning_resilience.comm.scratch import make_scratch
 from lightning_resilience.comm.store import StoreLink
 from lightning_resilience.launch.result import AttemptResult
 from lightning_resilience.runs.run_folder import RunFolder
@@ -100,8 +100,14 @@ class Launcher:
     def leave_call(self, rank: int) -> None:
         """However the call has ended."""
 
+    def mend(self) -> None:
+        """Called often, in case that the scratch folder has been cleared."""
+
     def note_run_folder(self, folder: RunFolder, rank: int) -> None:
         """On the first rank of each host."""
+
+    def note_finished_runs(self, runs: list[str]) -> None:
+        """All of this process's so far, encoded."""
 
     def note_request_to_stop(self) -> None:
         """A rank got SIGTERM. If that was during another incident, the verdict does not say so."""

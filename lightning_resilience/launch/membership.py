@@ -6,9 +6,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -34,9 +32,10 @@ from lightning_resilience.comm.store import StoreLink, connect, host_store
 from lightning_resilience.comm.waiting import polls
 from lightning_resilience.diagnosis.verdict import missing_at_startup
 from lightning_resilience.launch.agent_launcher import AgentLauncher
-from lightning_resilience.launch.invocation import script_ended_well
+from lightning_resilience.launch.invocation import is_own_script
 from lightning_resilience.launch.launcher import Cluster, JobStore, Launcher, Place, main_address
 from lightning_resilience.launch.result import AttemptResult
+from lightning_resilience.launch.script_end import tidy_up_at_exit
 from lightning_resilience.launch.slurm import Slurm
 from lightning_resilience.launch.torchrun import Torchrun
 from lightning_resilience.runs.identity import Identity
@@ -50,7 +49,6 @@ from lightning_resilience.watch.stack_dumps import Pause, enable_dumps, watch_lo
 LAUNCHERS: list[type[Launcher]] = [AgentLauncher, Torchrun, Slurm, Launcher]
 
 _PARENT_VARIABLE = "LIGHTNING_RESILIENCE_RANK_ZERO"
-_TIME_TO_COUNT = timedelta(seconds=3)
 _BAD_INPUT = {"OSError": OSError, "ValueError": ValueError}
 
 
@@ -65,6 +63,10 @@ class Notice(NamedTuple):
     is_new: bool = False
     #: Whether an earlier attempt of this job has made this call.
     restarted: bool = False
+    #: What a later job must have alike to skip this call once it is finished. None if none may.
+    skip_key: str | None = None
+    #: Tells the calls that share a folder apart.
+    call_key: str = ""
     #: In place of all that: the type and the text of an error, or an earlier attempt's last words.
     error: Sequence[str] = ()
     refusal: Sequence[str] = ()
@@ -73,8 +75,9 @@ class Notice(NamedTuple):
 class RunChoice(NamedTuple):
     """Which run a call belongs to."""
 
-    #: None for a call that has no run of its own.
-    identity: Identity | None
+    identity: Identity
+    skip_key: str | None
+    has_own_run: bool
     #: Takes the process that lasts as long as the job.
     open_folder: Callable[[int], RunFolder]
 
@@ -102,33 +105,35 @@ class Membership:
     notice: Notice
     pause: Pause
 
+    @property
+    def keeps_finished(self) -> bool:
+        """Whether the script may be run again to get further, and must then not repeat a call that is finished."""
+        return self.launcher.remembers or (self.notice.skip_key is not None and is_own_script())
+
     def retire_folder(self, *, fitting: bool) -> None:
-        """On each rank after a healthy call: the same command is to start anew, and the checkpoints can go."""
-        address, control, remembers = self.launcher.store_address, self.control, self.launcher.remembers
-        self.launcher.finish_call(control.rank)
-        if fitting and remembers:  # not a method: a sweep's thousand handlers must not each keep files open
-            atexit.register(
-                _remove_once_all_end_well, self.folder, address, control.store_key("ended-well"), control.world_size
-            )
+        """On each rank after a healthy call."""
+        self.launcher.finish_call(self.control.rank)
         try:
-            if control.rank == 0 and (fitting or not self.folder.checkpoints.newest()):
-                self.folder.mark_finished()
-            elif fitting and control.rank == control.leader:
+            if self.control.rank == 0 and (fitting or not self.folder.checkpoints.newest()):
+                self.mark_finished()
+            elif fitting and self.control.rank == self.control.leader:
                 self.folder.mark_remnant_finished()
-            if fitting and not remembers and control.rank == control.leader:
-                self.folder.checkpoints.remove_local()
+            if fitting or self.folder.predicted.exists():
+                self.give_up_progress()
         except OSError as error:
             say(f"the run could not be marked as finished, so the same command may resume it: {error}")
 
+    def mark_finished(self) -> None:
+        is_first_end = self.keeps_finished and self.folder.encode() not in PROCESS.finished_runs
+        self.folder.mark_finished(self.notice.skip_key if is_first_end else None)
 
-def _remove_once_all_end_well(folder: RunFolder, address: tuple[str, int] | None, key: str, world_size: int) -> None:
-    """Until then, a restart must be able to skip the training that is finished."""
-    if script_ended_well() is False or PROCESS.attempt_is_over:
-        return
-    with suppress(OSError, RuntimeError):  # the store has gone with a rank that did not end well
-        # Not through a `StoreLink`, since early Python 3.12 starts no thread in an exit handler.
-        if address is None or connect(*address, _TIME_TO_COUNT).add(f"lightning_resilience/{key}", 1) == world_size:
-            folder.checkpoints.remove_local()
+    def give_up_progress(self) -> None:
+        """Now, or once the script has ended."""
+        if self.keeps_finished or self.folder.encode() in PROCESS.finished_runs:
+            PROCESS.finished_runs[self.folder.encode()] = None
+            self.launcher.note_finished_runs(list(PROCESS.finished_runs))
+        elif self.control.rank == self.control.leader:
+            self.folder.remove_progress()
 
 
 def detect_launcher(cluster: Cluster) -> Launcher:
@@ -175,6 +180,9 @@ def join(
     lasting.on_undo(node.release, rank)
     lasting.on_undo(partial(os.close, arm_exit_switch(node.file("exit-switch", rank))))
     pause = enable_dumps(node.file("stack", rank), partial(node.was_examined, rank), patches)
+    node.write(f"joined.{rank}", b"1")  # by which `mend` tells that the folder is whole
+    for name in ("exit-switch", "stack"):
+        node.hold(node.file(name, rank))
     watch_loader_workers(node.file("stack", rank), patches)
     if open_store and address:
         torch_private.provide_store(partial(_store_for_groups, open_store, met.token), rank, world_size, patches)
@@ -185,6 +193,7 @@ def join(
         if rank and not notice.is_finished:
             folder.adopt_remnant(is_new=notice.is_new)
     control = ControlStore(rank, world_size, node, met.token, store, met.leaders)
+    tidy_up_at_exit(launcher, control)
     return Membership(control, store, launcher, folder, call, notice, pause)
 
 
@@ -257,8 +266,8 @@ def _decide(
     """Rank 0 picks the run's folder. Bad input goes into the notice, so that all ranks raise."""
     job_store = launcher.job_store(store)
     try:
-        identity, open_folder = choose_run()
-        pinned = _pinned_folder(job_store, identity, launcher.job, seconds) if job_store and identity else None
+        identity, skip_key, has_own_run, open_folder = choose_run()
+        pinned = _pinned_folder(job_store, identity, launcher.job, seconds) if job_store and has_own_run else None
         if job_store and (last_words := launcher.refusal(job_store)):
             return None, Notice(refusal=last_words)
         folder = pinned or open_folder(launcher.job)
@@ -266,19 +275,22 @@ def _decide(
     except (OSError, ValueError) as error:
         return None, Notice(error=["OSError" if isinstance(error, OSError) else "ValueError", str(error)])
     trace("the run's folder is %s; restarted: %s; earlier attempts: %s", folder.path, bool(pinned), record["attempts"])
-    if job_store and identity:
-        job_store.put(f"run-folder/{identity.pin}", folder.encode().encode())
+    if job_store and has_own_run:
+        for pin in (identity.pin, identity.exact_pin):
+            job_store.put(f"run-folder/{pin}", folder.encode().encode())
         job_store.put(f"call-site/{identity.site}", str(os.getpid()).encode())
-    return folder, Notice(
-        folder.encode(), fired, record["loggers"], record["finished"], not record["attempts"], bool(pinned)
-    )
+    facts = record["loggers"], record["finished"], not record["attempts"], bool(pinned)
+    return folder, Notice(folder.encode(), fired, *facts, skip_key, identity.exact_pin)
 
 
 def _pinned_folder(job_store: JobStore, identity: Identity, job: int, seconds: float) -> RunFolder | None:
     """The folder that an earlier attempt gave this call. The script may have put a timestamp in its path."""
+    keys = [f"run-folder/{identity.exact_pin}", f"run-folder/{identity.pin}", f"call-site/{identity.site}"]
     for _ in polls(seconds):
-        if found := job_store.get([f"run-folder/{identity.pin}", f"call-site/{identity.site}"]):
-            path, last_caller = found
+        if found := job_store.get(keys):
+            path, alike, last_caller = found
+            if not path and alike and identity.is_first and not RunFolder.decode(alike).is_finished_here():
+                path = alike
             if path:
                 folder = RunFolder.decode(path)
                 if not folder.acquire(job, again=True):

@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_resilience._util.files import write_bytes
+from lightning_resilience.runs.rehearsal import RehearsalPlan
 
 
 def recall(path: str | None, ranks: int) -> list[int]:
-    kept: list[int] = []
+    kept = list(range(ranks)) if RehearsalPlan.current() else []  # its two runs must draw alike
     if path:
         with suppress(OSError, ValueError):
             kept = json.loads(Path(path).read_bytes())

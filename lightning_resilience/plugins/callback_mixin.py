@@ -1,7 +1,7 @@
 """`ResilienceCallback`, less its base class."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, cast
 from lightning_resilience.diagnosis.incident import IncidentJson
 from lightning_resilience.launch.membership import introduce_rank_zero
 from lightning_resilience.plugins.namespace import OfOneNamespace
+from lightning_resilience.runs.rehearsal import RehearsalPlan
+from lightning_resilience.state.journal import DEFAULT_BUDGET
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.events import LoopListener
 from lightning_resilience.trainer.namespace import Trainer
@@ -50,6 +52,8 @@ class CallbackMixin(OfOneNamespace):
         end_time: datetime | str | None = None,
         replay_batches: bool = False,
         on_incident: Callable[[IncidentJson], object] | None = None,
+        ignore_attributes: Sequence[str] = (),
+        state_budget: float = DEFAULT_BUDGET,
     ) -> None:
         """Watch, save and resume with any strategy.
 
@@ -66,6 +70,10 @@ class CallbackMixin(OfOneNamespace):
             replay_batches: Whether a resume loads the epoch's batches again, so that random numbers in loader
                 workers are exact too.
             on_incident: Called as the method of that name is.
+            ignore_attributes: Attributes and large buffers that a resume does not need, such as "cache" or
+                "encoder.last_*".
+            state_budget: How many bytes of large attributes and buffers each rank keeps where they outlive it. More
+                than that is saved only if the rank is alive.
         """
         self._settings = Settings(
             dirpath,
@@ -76,6 +84,8 @@ class CallbackMixin(OfOneNamespace):
             train_time_interval,
             read_time(end_time),
             replay_batches,
+            ignore_attributes,
+            state_budget,
         )
         if on_incident is not None and not callable(on_incident):
             raise TypeError(f"on_incident must be a function that takes the incident, not {on_incident!r}.")
@@ -111,7 +121,9 @@ class CallbackMixin(OfOneNamespace):
         if sum(isinstance(callback, CallbackMixin) for callback in internals.callbacks(trainer)) > 1:
             raise ValueError("The Trainer has more than one ResilienceCallback. Keep one.")
         of_strategy = getattr(trainer.strategy, "_resilience_timeouts", Timeouts())
-        return replace(self._settings, timeouts=merge(of_strategy, self._settings.timeouts))
+        settings = replace(self._settings, timeouts=merge(of_strategy, self._settings.timeouts))
+        plan = RehearsalPlan.current()
+        return replace(settings, dirpath=os.path.join(plan.folder, "runs"), resume=True) if plan else settings
 
     def _start_call(self, trainer: Trainer) -> None:
         if not is_enabled() or phases.is_watching():  # a Trainer inside another's hook is part of that one's phase
@@ -121,7 +133,7 @@ class CallbackMixin(OfOneNamespace):
         settings = self._settings_for(trainer)
         # First, so that on an error we have saved before another callback starts a collective.
         internals.callbacks(trainer).sort(key=lambda callback: callback is not cast(Any, self))
-        self._runtime = Runtime(trainer, settings, self.on_incident)
+        self._runtime = Runtime(trainer, settings, self, id if RehearsalPlan.current() else self.on_incident)
         if trainer.local_rank == 0:
             self._prefetches = [artifact._prefetch() for artifact in self._artifacts]
 

@@ -20,6 +20,7 @@ from lightning_resilience.launch import handover, invocation
 from lightning_resilience.plugins.callback_mixin import CallbackMixin, is_enabled
 from lightning_resilience.plugins.namespace import OfOneNamespace
 from lightning_resilience.runs.identity import digest, without_free_options
+from lightning_resilience.state.values import attributes_of
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy, choose_policy
 from lightning_resilience.sync.buffers import BufferSyncer
 from lightning_resilience.sync.uneven import UnevenPolicy, check_policy
@@ -40,7 +41,7 @@ def _batch_size(batch: object) -> int | None:
     if isinstance(batch, Tensor):
         return len(batch) if batch.dim() else None
     if isinstance(batch, Mapping) or is_dataclass(batch):
-        batch = list((batch if isinstance(batch, Mapping) else vars(batch)).values())
+        batch = list((batch if isinstance(batch, Mapping) else attributes_of(batch)).values())
     sizes = map(_batch_size, batch) if isinstance(batch, list | tuple) else ()
     return next((size for size in sizes if size is not None), None)
 

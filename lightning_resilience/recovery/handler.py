@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from lightning_resilience._compat.torch_private import collectives_started, silence_native_log
-from lightning_resilience._util.console import say, trace
+from lightning_resilience._util.console import say, surviving, trace
 from lightning_resilience._util.patches import Patches
 from lightning_resilience._util.processes import exit_now
 from lightning_resilience.checkpoint.emergency import EmergencyCheckpointer, Outcome
@@ -72,7 +72,7 @@ class FailureHandler:
         collective_log: CollectiveLog,
         queue: DeviceQueue,
         lasting: Patches,
-        on_incident: Callable[[IncidentJson], None],
+        on_incident: Callable[[IncidentJson], object],
     ) -> None:
         """`lasting` stay for as long as the job may still end."""
         launcher = membership.launcher
@@ -164,35 +164,39 @@ class FailureHandler:
 
     def _withdraw(self) -> None:
         shutdown, folder = self._shutdown, self._membership.folder
+        with suppress(OSError):
+            if self._emergency.is_enabled:  # the script has given this run up, as a sweep does with a pruned trial
+                if shutdown and shutdown.speaks:
+                    self._membership.mark_finished()
+                self._membership.give_up_progress()
         if shutdown and shutdown.speaks:
             self._membership.launcher.finish_call(0)
             with suppress(OSError):
                 if self._incident_file:
                     folder.remove_incident(self._incident_file)
-                if self._emergency.is_enabled:  # the script has given this run up, as a sweep does with a pruned trial
-                    folder.mark_finished()
-                    folder.checkpoints.remove_local()
             if shutdown.result.announced:
                 say("the script has handled that error, and goes on.")
 
     def _on_tick(self, signals: bytes) -> None:
         self.signals.notice(signals)
-        self._guard.tick()
-        if self.watchdog.waits_for_device and nccl.has_failed():  # where gloo would raise
-            self.watchdog.raise_alarm(Alarm("error", self._control.rank), wake=False)
         if signal.SIGTERM in signals and self._stop is None:
-            with suppress(OSError):
-                self._membership.launcher.note_request_to_stop()
+            self._membership.launcher.note_request_to_stop()
         if self._membership.launcher.is_gone():
             self.signals.received = self.signals.received or signal.SIGHUP
         if self.signals.received:
             self.watchdog.raise_alarm(Alarm("signal", self._control.rank), wake=False)
+        self._guard.tick()
+        if self.watchdog.waits_for_device and nccl.has_failed():  # where gloo would raise
+            self.watchdog.raise_alarm(Alarm("error", self._control.rank), wake=False)
+        self._control.node.mend()
+        self._membership.launcher.mend()
 
     def _in_background(self, work: Callable[..., None], cause: object) -> None:
         thread = threading.Thread(target=work, args=(cause,), name="resilience-handler", daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         thread.start()
 
+    @surviving("warning of a late rank")
     def _warn(self, soft_timeout: SoftTimeout) -> None:
         speaks = soft_timeout.reporter == self._control.rank
         if speaks:

@@ -1,14 +1,10 @@
 """Names a run, so that the same command finds it again and no other experiment does."""
 
-import ast
 import dataclasses
-import functools
 import hashlib
 import json
 import os
 import re
-import sys
-import traceback
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from enum import Enum
@@ -19,8 +15,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_resilience._util.this_process import PROCESS
-from lightning_resilience.diagnosis.source import syntax_tree
-from lightning_resilience.diagnosis.stacks import is_framework
+from lightning_resilience.runs.call_site import CallSite, settings_among
 
 _RUN_NAME = re.compile(r"\w[\w.=+-]{0,127}")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
@@ -37,45 +32,6 @@ _FREE_OPTION = re.compile(
     r"(?:-{1,2}|\+{0,2})(?:[\w-]+\.)*(?:devices|(?:(?:num|n)[-_]?)?(?:gpus|devices|nodes|epochs)|world[-_]size"
     r"|nproc(?:[-_]per[-_]node)?|num[-_]processes|local[-_]rank|(?:max|min)[-_](?:epochs|steps|time))"
 )
-_MOST_ITEMS = 20
-
-
-class CallSite(NamedTuple):
-    """The user's lines on the stack."""
-
-    lines: list[tuple[str, int]]
-    #: The variables of the `for` loops around the call, such as `fold`, where they hold simple values.
-    loop_values: list[tuple[str, object]]
-
-
-def find_call_site() -> CallSite:
-    """Counting calls would not do: a script may skip the folds or the stages that it has finished."""
-    site = CallSite([], [])
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        file = frame.f_code.co_filename
-        if not is_framework(file):
-            site.lines.append((file, line))
-            names = [name for first, last, name in _loop_variables(file) if first <= line <= last]
-            variables = frame.f_locals if names else {}
-            site.loop_values.extend((name, variables[name]) for name in names if _is_simple(variables.get(name, frame)))
-    return site
-
-
-@functools.cache
-def _loop_variables(file: str) -> list[tuple[int, int, str]]:
-    found = []
-    for node in ast.walk(syntax_tree(file)):
-        if isinstance(node, ast.For | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
-            targets = [node.target] if isinstance(node, ast.For) else [loop.target for loop in node.generators]
-            names = [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
-            found += [(node.lineno, node.end_lineno or node.lineno, name) for name in names]
-    return found
-
-
-def _is_simple(value: object) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return len(value) <= _MOST_ITEMS and all(map(_is_simple, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, bool | int | float | str | PurePath | None)
 
 
 def check_run_name(name: object) -> None:
@@ -84,7 +40,7 @@ def check_run_name(name: object) -> None:
 
 
 class Identity(NamedTuple):
-    """Three digests of a Trainer call, from the most particular to the least."""
+    """Digests of a Trainer call."""
 
     #: Of the run's folder. It is the same when the same command is run again, even after an edit to the script.
     name: str
@@ -92,6 +48,15 @@ class Identity(NamedTuple):
     pin: str
     #: The same for calls from one place, whatever their settings.
     site: str
+    #: Of all else that may tell it from a call that is alike, such as a trial's unsaved settings.
+    particulars: str
+    #: Whether no call that is alike came before it in this process. Only then may its particulars have changed.
+    is_first: bool
+    #: As `pin`, but with its particulars.
+    exact_pin: str
+    #: What `name` was in release 0.1.0, and what it would be without a `ckpt_path`.
+    earlier_name: str
+    name_without_start: str
 
 
 def without_free_options(command: Sequence[str]) -> list[str]:
@@ -116,10 +81,12 @@ def identify(
     settings: object,
     run_name: str | None,
     start: str | None = None,
+    others: Sequence[object] = (),
 ) -> Identity:
     """Call it once for each Trainer call: calls that are alike in everything are told apart by their order.
 
     `start` is the `ckpt_path`. A restart overlooks it, since a script may pass a `last.ckpt` only once that exists.
+    The attributes of `others`, as of the model, count among the particulars.
     """
     shapes = {name: None if is_lazy(weight) else list(weight.shape) for name, weight in model.named_parameters()}
     facts = run_name or [
@@ -129,23 +96,43 @@ def identify(
         settings,
         os.environ.get("SLURM_ARRAY_TASK_ID"),
     ]
-    which = [kind, site.loop_values, _count([kind, site.loop_values, facts, run_name or start])]
-    if run_name is None:
+    counts: dict[str, int] = {}
+
+    def count(key: object, *, is_made: bool = True) -> int:
+        if (short := digest(key)) not in counts:
+            counts[short] = PROCESS.calls_alike[short] + 1
+            PROCESS.calls_alike[short] += is_made
+        return counts[short]
+
+    def name(loop_values: Sequence[object], start: str | None, *, is_made: bool = True) -> str:
+        which = [kind, loop_values, count([kind, loop_values, facts, run_name or start], is_made=is_made)]
+        if run_name is not None:
+            return run_name if which == ["fit", [], 1] else f"{run_name}.{digest(which)}"
         script = re.sub(r"[^A-Za-z0-9_.]+", "_", Path(command[0]).name.removesuffix(".py"))[:64]
-        name = f"{script}-{digest([facts, start, which])}"
-    else:
-        name = run_name if which == ["fit", [], 1] else f"{run_name}.{digest(which)}"
-    steady = [kind, site, _VOLATILE.sub("*", json.dumps(_stable(facts), sort_keys=True))]
-    return Identity(name, digest([steady, _count(steady)]), digest([kind, site]))
+        return f"{script}-{digest([facts, start, which])}"
+
+    loop_values = [*site.loop_values, *([_steady(site.other_loop_values)] if site.other_loop_values else [])]
+    attributes = [settings_among(vars(owner)) for owner in (*model.modules(), *others) if hasattr(owner, "__dict__")]
+    particulars, where = digest(_steady([site.particulars, attributes])), [kind, site.lines, loop_values]
+    steady = [where, _steady(facts)]
+    return Identity(
+        name(loop_values, start),
+        digest([steady, count(steady)]),
+        digest(where),
+        particulars,
+        count(steady) == count([kind, loop_values, facts, run_name or start]) == 1,
+        digest([steady, particulars, count([steady, particulars])]),
+        name([*site.loop_values], start),
+        name(loop_values, None, is_made=False),
+    )
+
+
+def _steady(facts: object) -> str:
+    return _VOLATILE.sub("*", json.dumps(_stable(facts), sort_keys=True))
 
 
 def digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(_stable(facts), sort_keys=True).encode()).hexdigest()[:10]
-
-
-def _count(facts: object) -> int:
-    PROCESS.calls_alike[key := digest(facts)] += 1
-    return PROCESS.calls_alike[key]
 
 
 def _stable(value: object) -> object:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from lightning_resilience._util.console import surviving
 from lightning_resilience._util.processes import ProcessId, pid_namespace
 from lightning_resilience.comm.waiting import polls
 from lightning_resilience.runs.storage import Storage
@@ -82,5 +83,5 @@ class Lease:
 
     def _keep_renewing(self) -> None:
         while not self._ended.wait(RENEWAL):
-            with suppress(OSError):
+            with surviving("renewing the lease"), suppress(OSError):
                 self._renew()

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from lightning_resilience._util.files import read_bytes, write_bytes
 from lightning_resilience.diagnosis.incident import Incident, read_incidents
 from lightning_resilience.runs.checkpoint_files import CheckpointFiles
 from lightning_resilience.runs.lease import Lease
-from lightning_resilience.runs.storage import Root, Storage, check_url, retried
+from lightning_resilience.runs.storage import Root, Storage, retried
 
 FORMAT = 1
 _RECORD = "run.json"
@@ -40,6 +41,9 @@ class RunRecord(TypedDict):
     finished: bool
     attempts: list[dict[str, Any]]
     loggers: list[LoggerRecord]
+    particulars: str | None
+    #: Set from the end of the call to the end of its script. Only a call with the same key may skip the work.
+    skippable: str | None
 
 
 class RunFolder:
@@ -61,35 +65,21 @@ class RunFolder:
         return cls(Path(path), url)
 
     @classmethod
-    def open(cls, root: Root, name: str, job: int, *, resume: bool) -> "RunFolder":
-        """The latest run of that name if it is unfinished and no live job has it, or else a new one."""
-        if root.url:
-            check_url(root.url)
-        root.path.mkdir(parents=True, exist_ok=True)
+    def all_named(cls, root: Root, name: str) -> dict[int, "RunFolder"]:
+        """By their numbers, the latest first."""
         pattern = re.compile(rf"{re.escape(name)}(?:@(\d+))?")
         entries = Storage(root.url).names() if root.url else os.listdir(root.path)
-        taken = sorted(int(match[1] or 1) for entry in entries if (match := pattern.fullmatch(entry)))
+        taken = sorted((int(match[1] or 1) for entry in entries if (match := pattern.fullmatch(entry))), reverse=True)
+        return {number: cls.numbered(root, name, number) for number in taken}
 
-        def numbered(number: int) -> "RunFolder":
-            entry = name if number == 1 else f"{name}@{number}"
-            return cls(root.path / entry, root.url and f"{root.url}/{entry}")
+    @classmethod
+    def numbered(cls, root: Root, name: str, number: int) -> "RunFolder":
+        entry = name if number == 1 else f"{name}@{number}"
+        return cls(root.path / entry, root.url and f"{root.url}/{entry}")
 
-        for folder in map(numbered, reversed(taken if resume else [])):
-            if folder._is_finished() or folder.acquire(job):
-                if not folder._is_finished():
-                    return folder
-                folder.close()
-                break
-        number = max(taken, default=0)
-        while True:
-            number += 1
-            with suppress(FileExistsError):
-                (folder := numbered(number)).path.mkdir(exist_ok=root.url is not None)
-                if folder.acquire(job):
-                    return folder
-
-    def _is_finished(self) -> bool:
-        return bool(self._parse(self._remote.read(_RECORD))["finished"] if self._remote else self.record()["finished"])
+    def stored_record(self) -> RunRecord:
+        """Before the folder is acquired, when a working copy may be out of date."""
+        return self._parse(self._remote.read(_RECORD)) if self._remote else self.record()
 
     def acquire(self, job: int, *, again: bool = False) -> bool:
         """Take the folder, unless another live job has it. `job` is the process that lasts as long as this one."""
@@ -174,6 +164,7 @@ class RunFolder:
     def _parse(self, data: bytes | None) -> RunRecord:
         path = f"{self.url or self.path}/{_RECORD}"
         empty = {"format": FORMAT, "id": "", "finished": False, "attempts": [], "loggers": []}
+        empty |= dict.fromkeys(("particulars", "skippable"))
         try:
             record = empty if data is None else json.loads(data)
             found = record["format"]
@@ -189,9 +180,21 @@ class RunFolder:
         if upload and self._remote:
             self._remote.write(_RECORD, data)
 
-    def mark_finished(self) -> None:
-        """The same command is to start anew. Local checkpoints stay, for a restart within this job."""
-        self.update(upload=True, finished=True)
+    @property
+    def predicted(self) -> Path:
+        """Says how far each rank has come in each `predict`."""
+        return self.path / "predicted"
+
+    def has_progress(self) -> bool:
+        return self.checkpoints.newest() is not None or self.predicted.exists()
+
+    def remove_progress(self) -> None:
+        self.checkpoints.remove_local()
+        shutil.rmtree(self.predicted, ignore_errors=True)
+
+    def mark_finished(self, skippable: str | None = None) -> None:
+        """Local checkpoints stay, for as long as the script may be run again to get further."""
+        self.update(upload=True, finished=True, skippable=skippable or self.record()["skippable"])
         self._upload_incidents()
         self.checkpoints.remove_uploaded()
 

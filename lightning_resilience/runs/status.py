@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import fields
 
+from lightning_resilience._util.console import surviving
 from lightning_resilience._util.files import write_bytes
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.runs.run_folder import RunFolder
@@ -40,7 +41,7 @@ class StatusReporter:
     def _run(self) -> None:
         while True:
             is_last = self._stopped.is_set()
-            with suppress(OSError):
+            with surviving("reporting the status"), suppress(OSError):
                 self._control.put(f"status.{self._control.rank}", json.dumps(self._own()).encode())
                 if self._control.rank == 0:
                     self._write(is_last)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_resilience._compat.torch_private import unsaved_buffers, write_counts
+from lightning_resilience._compat.torch_private import unsaved_buffers, write_count, write_counts
 from lightning_resilience._util.serialization import (
     SMALL_TENSOR_BYTES,
     begin_fingerprints,
@@ -36,20 +36,38 @@ class Changes:
         self._named_weights = weights or model.named_parameters
         #: Buffers too large to copy each step on suspicion, and the ones among them that were seen to change.
         self.changing_buffers: set[str] = set()
+        #: Those of them that change through `.data`, which no counter shows.
+        self.unseen_buffers: set[str] = set()
         #: Weights that hooks or `forward` were seen to change, such as an EMA teacher's.
         self.mutated_weights: set[str] = set()
         self._model = model
         self._weights: dict[str, Tensor] = {}
         self._large_buffers: dict[str, int] = {}
+        self._last_seen = {name: (buffer, write_count(buffer)) for name, buffer in self._constant_buffers()}
+        # Written to with the values that they had, as by DDP's broadcast.
+        self._rewritten: set[str] = set()
         self._probe: dict[str, Tensor] | None = None
         self._updates = 0
 
     def known(self) -> list[list[str]]:
-        return [list(self.changing_buffers), list(self.mutated_weights)]
+        return [list(self.changing_buffers), list(self.mutated_weights), list(self.unseen_buffers)]
 
     def recall(self, known: Sequence[Sequence[str]]) -> None:
         """What an earlier attempt has found, since this one may fail before its own first probe ends."""
-        self.changing_buffers, self.mutated_weights = map(set, known)
+        self.changing_buffers, self.mutated_weights, self.unseen_buffers, *_ = map(set, [*known, known[0]])
+
+    def has_changed(self, name: str, buffer: Tensor) -> bool:
+        """Of a large buffer, in each step."""
+        before, count = self._last_seen.get(name, (None, 0))
+        if name in self.changing_buffers or (buffer is before and name in self._rewritten):
+            return name in self.changing_buffers
+        if buffer is not before:
+            self.changing_buffers.add(name)
+            self._last_seen.pop(name, None)
+        elif write_count(buffer) != count:
+            is_same = self._read([(name, buffer)])[name] == self._large_buffers.get(name)
+            (self._rewritten if is_same else self.changing_buffers).add(name)
+        return name in self.changing_buffers
 
     def at_snapshot(self) -> bool:
         """Begin a probe if one is due: at the first steps, and then at doubling intervals."""
@@ -82,7 +100,9 @@ class Changes:
     def write_counts(self) -> list[int]:
         return write_counts(list(self._weights.values()))
 
-    def unrecorded(self, counts_at_snapshot: list[int] | None, copied: Iterable[str]) -> list[str]:
+    def unrecorded(
+        self, counts_at_snapshot: list[int] | None, copied: Iterable[str], recorded: Iterable[str] = ()
+    ) -> list[str]:
         """The tensors that may have changed since the snapshot, which has no copy of them.
 
         Without counts, the host has gone on from the snapshot, and its counters and its probe say nothing.
@@ -94,6 +114,7 @@ class Changes:
             if probe := self._probe:
                 weights |= _changed(read_fingerprints(probe), fingerprints(self._weights.items()))
         buffers = _changed(self._large_buffers, fingerprints(self._constant_buffers()))
+        buffers |= self._saved_buffers(self.changing_buffers - {*recorded}).keys()  # found only since
         return sorted((weights - set(copied)) | buffers)
 
     def saved_among(self, names: Collection[str]) -> set[str]:
@@ -118,7 +139,11 @@ class Changes:
 
     def _look_at_buffers(self) -> None:
         now = self._read(self._constant_buffers())
-        self.changing_buffers |= _changed(self._large_buffers, now)
+        for name in _changed(self._large_buffers, now):
+            self.changing_buffers.add(name)
+            buffer, count = self._last_seen.get(name, (None, 0))
+            if buffer is not None and write_count(buffer) == count:
+                self.unseen_buffers.add(name)
         self._large_buffers = now
 
     def _constant_buffers(self) -> list[tuple[str, Tensor]]:

@@ -44,10 +44,12 @@ class Milestones(StateSource):
 
     key, needs_end_of_step = "milestones", False
 
-    def __init__(self, device: torch.device, loaders: Callable[[], Sequence[object]]) -> None:
+    def __init__(
+        self, device: torch.device, loaders: Callable[[], Sequence[object]], on_reach: Callable[[str], None]
+    ) -> None:
         self.recorded: dict[str, bytes] = {}
         self.replaying = False
-        self._device, self._loaders = device, loaders
+        self._device, self._loaders, self._on_reach = device, loaders, on_reach
 
     @property
     def cycles(self) -> set[int]:
@@ -77,7 +79,9 @@ class Milestones(StateSource):
             (rng.capture(self._device, generators_of(loaders)), [s.epoch for s in _with_epoch(loaders)])
         )
 
-    def reach(self, milestone: Milestone) -> None:
+    def reach(self, milestone: Milestone, *, with_attributes: bool = True) -> None:
+        if with_attributes:
+            self._on_reach(milestone)
         if not self.replaying:
             self.recorded[milestone] = self.random_state()
         elif milestone in self.recorded:

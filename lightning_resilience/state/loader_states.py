@@ -55,3 +55,8 @@ def remembers_restore(loader: object) -> bool:
 def forget_restore(loaders: Sequence[Any]) -> None:
     for loader in filter(remembers_restore, loaders):
         loader.restore = False
+
+
+def stateful_parts(loaders: Sequence[Any]) -> list[Any]:
+    parts = (getattr(loader, name, None) for loader in loaders for name in ("dataset", "sampler", "batch_sampler"))
+    return list(filter(is_stateful, [*loaders, *parts]))

@@ -1,16 +1,16 @@
 """The part of a model that is not its weights: its buffers, its metrics and its modes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_resilience._compat.torch_private import own_buffers
 from lightning_resilience._util.serialization import SMALL_TENSOR_BYTES, Packed, StateDict, is_ordinary, pack, unpack
-from lightning_resilience.state.changes import Changes
 from lightning_resilience.state.source import RankState, StateSource
 
 #: The most that one step copies.
@@ -70,40 +70,60 @@ def _modules(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
 
 
 class Buffers(StateSource):
-    """The small buffers, and the large ones that were seen to change."""
+    """The small ones. Its capture finds the large ones for `LargeBuffers`."""
 
     key = "buffers"
 
-    def __init__(
-        self, roots: Mapping[str, nn.Module], budget: CopyBudget, changes: Changes, device: torch.device
-    ) -> None:
-        self._roots, self._budget, self._changes, self._device = roots, budget, changes, device
+    def __init__(self, roots: Mapping[str, nn.Module], budget: CopyBudget, device: torch.device) -> None:
+        self._roots, self._budget, self.device = roots, budget, device
+        self.large: dict[str, Tensor] = {}
 
     def rescan(self) -> None:
-        self._places = {
-            f"{name}.{attribute}".lstrip("."): (module, attribute)
-            for name, module in _modules(self._roots)
-            for attribute in own_buffers(module)
-        }
+        self._modules = {f"{name}.".lstrip("."): module for name, module in _modules(self._roots)}
+        self._tables = [(prefix, own_buffers(module)) for prefix, module in self._modules.items()]
 
     def capture(self) -> dict[str, Packed]:
-        return {
-            name: pack(buffer)
-            for name, (module, attribute) in self._places.items()
-            if (buffer := own_buffers(module).get(attribute)) is not None
-            and is_ordinary(buffer)
-            and (buffer.nbytes <= SMALL_TENSOR_BYTES or name in self._changes.changing_buffers)
-            and self._budget.spend(name, buffer.nbytes)
-        }
+        small, self.large = {}, {}
+        for prefix, table in self._tables:
+            for attribute, buffer in table.items():
+                if buffer is None or not is_ordinary(buffer):
+                    continue
+                if (size := buffer.nbytes) > SMALL_TENSOR_BYTES:
+                    self.large[prefix + attribute] = buffer
+                elif self._budget.spend(prefix + attribute, size):
+                    small[prefix + attribute] = pack(buffer)
+        return small
 
     def restore(self, state: Mapping[str, Packed], *, own: bool) -> None:
-        for name in state.keys() & self._places.keys():
-            module, attribute = self._places[name]
-            buffer, value = getattr(module, attribute), unpack(state[name])
-            if buffer is not None and (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
-                buffer.detach().copy_(value)
-            else:
-                setattr(module, attribute, value.to(self._device))
+        for name, packed in state.items():
+            self.put(name, unpack(packed))
+
+    def put(self, name: str, value: Tensor) -> None:
+        owner, dot, attribute = name.rpartition(".")
+        if (module := self._modules.get(owner + dot)) is None:
+            return
+        buffer = own_buffers(module).get(attribute)
+        if buffer is not None and (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
+            buffer.detach().copy_(value)
+        elif attribute in own_buffers(module):
+            setattr(module, attribute, value.to(self.device))
+        elif not hasattr(module, attribute):  # registered in training, and not in the checkpoint's `state_dict`
+            module.register_buffer(attribute, value.to(self.device), persistent=False)
+
+
+def make_room_for_buffers(model: nn.Module, state_dict: StateDict, weights: Collection[str]) -> None:
+    """Before loading. Training may have filled a buffer that began as None, resized one, or registered one."""
+    modules = dict(model.named_modules())
+    for name, value in state_dict.items():
+        owner, _, attribute = name.rpartition(".")
+        if name in weights or owner not in modules or not is_ordinary(value) or attribute == "_extra_state":
+            continue
+        table = own_buffers(module := modules[owner])
+        if attribute not in table and hasattr(module, attribute):
+            continue
+        if (buffer := table.get(attribute)) is None or (not is_lazy(buffer) and buffer.shape != value.shape):
+            device = next(model.parameters(), value).device if buffer is None else buffer.device
+            module.register_buffer(attribute, torch.empty_like(value, device=device))
 
 
 class Metrics(StateSource):

@@ -6,10 +6,10 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_resilience._util import serialization
-from lightning_resilience._util.console import say
-from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience._util.console import Warn
 from lightning_resilience.state import optimizer_shards
 from lightning_resilience.state.gate import UpdateGate
+from lightning_resilience.state.journal import Extent, Journals
 from lightning_resilience.state.model_state import CAP_BYTES, CopyBudget
 from lightning_resilience.state.slots import SlotKind, Slots
 from lightning_resilience.state.snapshot import Moment, SharedState, StepSnapshot
@@ -24,6 +24,7 @@ class Staged:
 
     def __init__(self, state: RankState, fill: Callable[[], None] = lambda: None) -> None:
         self.state, self._fill = state, fill
+        self.extents: Sequence[Extent] = ()
 
     def finish(self) -> RankState:
         """Once, after the device has made the copies, and in the order of staging: states may share their entries."""
@@ -86,17 +87,19 @@ class StateRecorder:
         gate: UpdateGate,
         slots: Slots,
         queue: DeviceQueue,
-        control: ControlStore,
+        journals: Journals,
+        warn: Warn,
+        world_size: int,
     ) -> None:
-        self._sources, self._optimizers, self._gate, self._slots = sources, optimizers, gate, slots
-        self._queue, self._control, self._staging = queue, control, Staging(queue)
+        self._sources, self._optimizers, self._gate, self.slots = sources, optimizers, gate, slots
+        self._queue, self._journals, self._staging = queue, journals, Staging(queue)
+        self.warn, self._world_size = warn, world_size
         #: The keys that a provisional record must get right.
         self.compared = [source.key for source in sources if source.needs_end_of_step]
         self._staged_provisional: tuple[int, Staged | None, Event | None] | None = None
         self._provisional: tuple[int, RankState] | None = None
         #: Whether a provisional record has been the same as its snapshot in every step so far. None at first.
         self._provisional_is_enough: bool | None = None
-        self._warned: set[str] = set()
         queue.prepare_to_read()
 
     def stage_provisional(self, serial: int) -> None:
@@ -111,7 +114,7 @@ class StateRecorder:
             self._gate.await_pending()
             self._gate.wait_for(copied)
             if staged:
-                self._record("provisional", serial, local := staged.finish())
+                self._record("provisional", serial, local := staged.finish(), staged.extents)
                 self._provisional = (serial, local) if self._queue.runs_behind else None
 
     def take(self, serial: int, step: int, moment: Moment, capture_shared: Callable[[list[str]], SharedState]) -> bool:
@@ -124,14 +127,14 @@ class StateRecorder:
         except Exception as error:  # the user's `state_dict`, which stock Lightning might never have called
             self.warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="shared")
             gate.wait_for(queue.mark())
-            self._record("snapshot", serial, staged.finish())
+            self._record("snapshot", serial, staged.finish(), staged.extents)
             return False
 
         def finish() -> StepSnapshot:
             local, early = staged.finish(), self._provisional
             if early and early[0] == serial and self._provisional_is_enough is not False:
                 self._provisional_is_enough = all(early[1][key] == local[key] for key in self.compared)
-            return StepSnapshot(serial, step, moment, shared, self._record("snapshot", serial, local))
+            return StepSnapshot(serial, step, moment, shared, self._record("snapshot", serial, local, staged.extents))
 
         if moment == "after_batch" and self._may_finish_later(serial):
             gate.arrive_later(queue.mark(), finish)
@@ -140,33 +143,26 @@ class StateRecorder:
             gate.arrive(finish())
         return True
 
-    def store(self, kind: SlotKind, serial: int, data: bytes, shard: bytes) -> None:
-        try:
-            self._slots.write(kind, serial, data, shard)
-        except OSError as error:
-            self.warn(f"a resume may not be exact, since a rank's own state can't be kept: {error}", topic="slots")
-
-    def warn(self, message: str, *, topic: str) -> None:
-        if topic not in self._warned and self._control.rank == 0:
-            say(message)
-        self._warned.add(topic)
-
     def _may_finish_later(self, serial: int) -> bool:
         """If this rank is killed before it does, its provisional record has to stand in."""
-        if not self._queue.runs_behind or self._slots.sharded:
+        if not self._queue.runs_behind or self.slots.sharded:
             return False
         has_provisional = self._provisional is not None and self._provisional[0] == serial
-        return self._control.world_size == 1 or (has_provisional and bool(self._provisional_is_enough))
+        return self._world_size == 1 or (has_provisional and bool(self._provisional_is_enough))
 
     def _stage(self) -> Staged | None:
         try:
-            return self._staging.stage(lambda: {source.key: source.capture() for source in self._sources})
+            staged = self._staging.stage(lambda: {source.key: source.capture() for source in self._sources})
+            staged.extents = self._journals.extents
+            return staged
         except Exception as error:
+            for journal, _ in self._journals.extents:  # their new entries will never be filled
+                journal.is_lost = True
             if self._queue.is_readable():  # or else the next wait raises the device's own error
                 self.warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="local")
             return None
 
-    def _record(self, kind: SlotKind, serial: int, state: RankState) -> bytes:
+    def _record(self, kind: SlotKind, serial: int, state: RankState, extents: Sequence[Extent]) -> bytes:
         data = serialization.dumps(state)
         if left_out := state[CopyBudget.key]:
             self.warn(
@@ -174,7 +170,8 @@ class StateRecorder:
                 "Training is not affected, but after a resume that state will not be exact.",
                 topic="cap",
             )
-        self.store(kind, serial, data, self._small_shard() if kind == "snapshot" and self._slots.sharded else b"")
+        shard = self._small_shard() if kind == "snapshot" and self.slots.sharded else b""
+        self.slots.write(kind, serial, data, shard, extents)
         return data
 
     def _small_shard(self) -> bytes:

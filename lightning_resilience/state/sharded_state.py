@@ -43,7 +43,7 @@ class ShardedState:
 
     def __init__(self, wrapped: nn.Module, optimizers: Sequence[Optimizer], rank: int) -> None:
         sharding_private.reshard(wrapped)
-        self._wrapped, self._optimizers, self._rank = wrapped, optimizers, rank
+        self._wrapped, self.optimizers, self._rank = wrapped, optimizers, rank
         self._parameters = {plain_name(name): found for name, found in wrapped.named_parameters(remove_duplicate=False)}
         self._names = {parameter: name for name, parameter in reversed(self._parameters.items())}
         optimized = [found for each in optimizers for group in each.param_groups for found in group["params"]]
@@ -85,7 +85,7 @@ class ShardedState:
             yield Entry(
                 ("model", name), newer.get(name, local_part(buffer)), _layout_of(buffer, is_managed=False), True
             )
-        for position, optimizer in enumerate(self._optimizers):
+        for position, optimizer in enumerate(self.optimizers):
             for parameter, state in state_of(optimizer).items():
                 weight = weights[name := self._names[parameter]]
                 for key, value in state.items():
@@ -100,7 +100,7 @@ class ShardedState:
 
     def groups(self, settings: Sequence[Sequence[Mapping[str, Any]]]) -> Iterator[Entry]:
         """The optimizers' `param_groups`, as torch's own sharded checkpoints have them."""
-        for position, (optimizer, saved) in enumerate(zip(self._optimizers, settings, strict=True)):
+        for position, (optimizer, saved) in enumerate(zip(self.optimizers, settings, strict=True)):
             for index, (group, values) in enumerate(zip(optimizer.param_groups, saved, strict=False)):
                 names = [self._names[parameter] for parameter in group["params"] if parameter in self._names]
                 for key, value in {**values, "params": names}.items():
@@ -113,7 +113,7 @@ class ShardedState:
             reader.fill(_path_of(name), weight.layout, _local(weight))
         for name, buffer in self._buffers():
             reader.fill(("model", name), _layout_of(buffer, is_managed=True), local_part(buffer))
-        for position, (optimizer, saved) in enumerate(zip(self._optimizers, settings, strict=True)):
+        for position, (optimizer, saved) in enumerate(zip(self.optimizers, settings, strict=True)):
             optimizer.state.clear()
             for index in range(len(optimizer.param_groups), len(saved)):  # added in training, as by `BaseFinetuning`
                 names = reader.read_object((f"optimizer_{position}", "param_groups", index, "params"))

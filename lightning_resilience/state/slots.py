@@ -1,24 +1,33 @@
 """Keeps a rank's latest local states in files in shared memory, where they outlive its process."""
 
+import itertools
 import os
 import struct
 import zlib
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from lightning_resilience._util import serialization
+from lightning_resilience._util.console import trace
+from lightning_resilience._util.files import read_bytes
 from lightning_resilience.comm.node import Node
+from lightning_resilience.comm.scratch import make_private
+from lightning_resilience.state.journal import Extent, Journal, Journals, has_entries
 
 _HEADER = struct.Struct("<q?QQI")  # serial, provisional, the two lengths, checksum
 
 #: `provisional` is taken before a step's backward pass, for a rank that dies between the all-reduce and its snapshot.
 #: `pause` belongs to the copy of the weights, which may be many steps old.
 #: `emergency` is written at failure time, for a shard that is too large to write at each step.
-SlotKind = Literal["snapshot", "provisional", "pause", "emergency"]
+#: `notes` are on the latest steps, to check a resume by.
+SlotKind = Literal["snapshot", "provisional", "pause", "emergency", "notes"]
 _KINDS: tuple[SlotKind, ...] = ("snapshot", "pause", "emergency", "provisional")
 # Ranks can be one snapshot apart, so the one before the newest is kept too.
 _DEPTH = 2
+NOTES = "notes"
 
 
 class Slot(NamedTuple):
@@ -29,6 +38,8 @@ class Slot(NamedTuple):
     state: bytes
     #: This rank's part of a sharded optimizer's state.
     shard: bytes = b""
+    #: False while its rank may yet write the rest of its journals.
+    is_whole: bool = True
 
     def encode(self) -> bytes:
         checksum = zlib.crc32(self.shard, zlib.crc32(self.state))
@@ -47,57 +58,129 @@ class Slot(NamedTuple):
 
 
 def _read_header(path: Path) -> tuple[int, ...] | None:
-    with suppress(FileNotFoundError, struct.error), path.open("rb") as file:
+    with suppress(OSError, struct.error), path.open("rb") as file:
         return _HEADER.unpack(file.read(_HEADER.size))
     return None
 
 
 class Slots:
-    """Writes this rank's slots, and reads those of its host."""
+    """Writes this rank's slots and their journals, and reads those of its host."""
 
     def __init__(self, node: Node, rank: int, *, sharded: bool = False) -> None:
-        self._node, self._rank = node, rank
+        self._node, self._rank, self._folder = node, rank, node.path
         #: Whether a rank's state is whole only with its shard.
         self.sharded = sharded
         self._descriptors: dict[str, int] = {}
         self._turns: Counter[SlotKind] = Counter()
         self._newest: dict[SlotKind, int] = {}
+        #: For each slot, its serial and the journals that it refers to.
+        self._extents: dict[str, tuple[int, Sequence[Extent]]] = {}
 
-    def write(self, kind: SlotKind, serial: int, state: bytes, shard: bytes = b"") -> None:
-        """Raises `OSError` when memory is full, where a write to a mapping would kill the process."""
+    def write(
+        self, kind: SlotKind, serial: int, state: bytes, shard: bytes = b"", extents: Sequence[Extent] | None = None
+    ) -> None:
+        """Without `extents`, it is for a save of a snapshot that has a slot already."""
         if self._newest.get(kind) != serial:
             self._turns[kind] += 1
             self._newest[kind] = serial
-        name = f"{kind}-{self._turns[kind] % _DEPTH}"
-        if name not in self._descriptors:
-            self._descriptors[name] = os.open(self._node.file(name, self._rank), os.O_WRONLY | os.O_CREAT, 0o600)
+        name, before = f"{kind}-{self._turns[kind] % _DEPTH}", self._journals()
+        self._extents[name] = serial, self.complete(serial) if extents is None else extents
+        self._write_journals(extents or (), for_save=False)
         data = Slot(serial, kind == "provisional", state, shard).encode()
-        view, written = memoryview(data), 0
-        while written < len(data):  # one write takes 2 GB at most
-            written += os.pwrite(self._descriptors[name], view[written:], written)
+        try:
+            self._write_file(name, data)
+        except OSError as error:  # a write to a mapping would have killed the process
+            self._move_to_spare(error)
+            with suppress(OSError):
+                self._write_file(name, data)
+        for unused in before.keys() - self._journals().keys():
+            self._node.remove(unused)
+
+    def complete(self, serial: int) -> Sequence[Extent]:
+        """Write what was beyond the budget at that snapshot. On any thread."""
+        slots = self._extents.copy().items()
+        extents = next((found for name, (at, found) in slots if at == serial and name[:4] in ("snap", "paus")), ())
+        self._write_journals(extents, for_save=True)
+        return extents
+
+    def complete_up_to(self, reached: int) -> None:
+        for serial, _ in self._extents.copy().values():
+            if serial <= reached:
+                self.complete(serial)
 
     def read(self, rank: int, serial: int, kinds: tuple[SlotKind, ...] = _KINDS) -> Slot | None:
-        """The best record of any rank on this host at that snapshot."""
+        """The best record of any rank on this host at that snapshot, with all that a checkpoint holds of it."""
         best = None
-        for path in self._paths(rank, kinds):
-            if (header := _read_header(path)) and header[0] == serial:
-                slot = Slot.decode(path.read_bytes())
-                if slot and slot.serial == serial:
-                    if self.is_final(slot):
-                        return slot
-                    best = best or slot
+        for path, slot in self._slots_of(rank, kinds, serial):
+            state, is_whole = self.fill_in(rank, slot.state)
+            slot = slot._replace(state=state, is_whole=is_whole or path.name.startswith("pause"))
+            if self.is_final(slot):
+                return slot
+            best = best or slot
         return best
 
+    def fill_in(self, rank: int, state: bytes) -> tuple[bytes, bool]:
+        """Add its journals' contents and the rank's notes to a state, and say if the journals are whole."""
+        found = serialization.loads(state)
+        counts, notes = found.get(Journals.key, {}), [slot for _, slot in self._slots_of(rank, ("notes",))]
+        found[Journals.key] = contents = {name: self._node.read(name) for name in counts}
+        found[NOTES] = serialization.loads(max(notes).state) if notes else {}
+        return serialization.dumps(found), all(has_entries(contents[name], count) for name, count in counts.items())
+
+    def read_provisional(self, serial: int) -> Slot | None:
+        """This rank's, as it was written."""
+        return next((slot for _, slot in self._slots_of(self._rank, ("provisional",), serial)), None)
+
     def is_final(self, slot: Slot | None) -> bool:
-        return slot is not None and not slot.provisional and (bool(slot.shard) or not self.sharded)
+        return slot is not None and not slot.provisional and slot.is_whole and (bool(slot.shard) or not self.sharded)
 
     def serials_with_shard(self, rank: int) -> list[int]:
-        headers = filter(None, map(_read_header, self._paths(rank, _KINDS)))
-        return [header[0] for header in headers if header[3] and self.is_final(self.read(rank, header[0]))]
-
-    def _paths(self, rank: int, kinds: tuple[SlotKind, ...]) -> list[Path]:
-        return [self._node.file(f"{kind}-{turn}", rank) for kind in kinds for turn in range(_DEPTH)]
+        return [slot.serial for _, slot in self._slots_of(rank, _KINDS) if slot.shard]
 
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
+
+    def _slots_of(self, rank: int, kinds: Sequence[SlotKind], serial: int | None = None) -> Iterator[tuple[Path, Slot]]:
+        for kind, folder, turn in itertools.product(kinds, (self._node.spare, self._node.path), range(_DEPTH)):
+            path = folder / f"{kind}-{turn}.{rank}"
+            if (header := _read_header(path)) and serial in (None, header[0]) and path.stat().st_uid == os.getuid():
+                slot = Slot.decode(read_bytes(path) or b"")
+                if slot and serial in (None, slot.serial):
+                    yield path, slot
+
+    def _journals(self) -> dict[str, Journal]:
+        return {journal.name: journal for _, extents in self._extents.copy().values() for journal, _ in extents}
+
+    def _write_journals(self, extents: Sequence[Extent], *, for_save: bool) -> None:
+        for journal, count in extents:
+            try:
+                journal.write(self._folder / journal.name, count, for_save=for_save)
+            except OSError as error:
+                self._node.remove(journal.name)
+                self._move_to_spare(error)
+            except Exception as error:  # it has changed since; the resume will name it
+                trace("%s is lost: %r", journal.name, error)
+
+    def _write_file(self, name: str, data: bytes) -> None:
+        if name in self._descriptors and not os.fstat(self._descriptors[name]).st_nlink:
+            self._begin_anew()
+        if name not in self._descriptors:
+            make_private(self._folder)
+            self._descriptors[name] = os.open(self._folder / f"{name}.{self._rank}", os.O_WRONLY | os.O_CREAT, 0o600)
+        view, written = memoryview(data), 0
+        while written < len(data):  # one write takes 2 GB at most
+            written += os.pwrite(self._descriptors[name], view[written:], written)
+
+    def _move_to_spare(self, error: OSError) -> None:
+        self._node.warn(error.strerror)
+        if self._folder != self._node.spare and not isinstance(error, FileNotFoundError):
+            self._folder = self._node.spare
+            self._begin_anew()
+            with suppress(OSError):
+                make_private(self._folder)
+
+    def _begin_anew(self) -> None:
+        self.close()
+        for journal in self._journals().values():
+            journal.is_lost = True

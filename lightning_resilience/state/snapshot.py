@@ -1,7 +1,7 @@
 """A finished step, less its weights."""
 
 from collections.abc import Callable, Collection
-from typing import Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 
@@ -38,6 +38,8 @@ class LoopState(TypedDict):
     modes: dict[str, list[str]]
     gradient_order: list[str]
     syncs_buffers_next: bool
+    #: Release 0.1.0 did not write it.
+    optimizers: Any
 
 
 class HookState(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp, get_rank
 
 from lightning_resilience._compat.torch_private import own_buffers
 from lightning_resilience._util.console import say
-from lightning_resilience._util.serialization import StateDict, fingerprints, is_ordinary
+from lightning_resilience._util.serialization import StateDict, fingerprints, is_current_fingerprint, is_ordinary
 from lightning_resilience.state.source import StateSource
 from lightning_resilience.sync import buffer_transfer as transfer
 from lightning_resilience.sync.buffer_policy import BufferSync, NamedPolicy
@@ -78,7 +78,9 @@ class BufferSyncer(StateSource):
         return vars(self._memory) | {"changing": self._memory.changing[:], "contents": dict(self._memory.contents)}
 
     def restore(self, state: StateDict | None, *, own: bool) -> None:
-        self._memory = _Memory(**state) if state else self._memory
+        if state:
+            contents = {name: found for name, found in state["contents"].items() if is_current_fingerprint(found)}
+            self._memory = replace(_Memory(**state), contents=self._memory.contents | contents)
 
     def before_training_step(self, batch_size: int | None) -> None:
         memory, policy = self._memory, self._policy

@@ -3,24 +3,28 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import Warn, say
 from lightning_resilience.checkpoint.agreement import agree_on_checkpoint
 from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.state import optimizer_shards
+from lightning_resilience.state.notes import Notes
 from lightning_resilience.state.recorder import StateRecorder
-from lightning_resilience.state.rng import InitialSeed
 from lightning_resilience.state.slots import Slots
+from lightning_resilience.state.source import StateSource
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.adapter import TrainerAdapter
 from lightning_resilience.trainer.checkpoint_loader import CheckpointLoader
 from lightning_resilience.trainer.events import Around, LoopListener, MethodCall, Order
 from lightning_resilience.trainer.goodput_tracker import GoodputTracker
 from lightning_resilience.trainer.logger_resume import LoggerResume
+from lightning_resilience.trainer.optimizers import optimizer_settings, patience_settings
 from lightning_resilience.trainer.parts import CallParts
 from lightning_resilience.trainer.resume import Resume
+from lightning_resilience.trainer.resume_check import ResumeCheck
 from lightning_resilience.trainer.saves import Saves
+from lightning_resilience.trainer.script_objects import attributes_of_call, find_roots
 from lightning_resilience.trainer.step_recorder import StepRecorder
-from lightning_resilience.trainer.trainer_state import TrainerState, optimizer_settings
+from lightning_resilience.trainer.trainer_state import TrainerState
 from lightning_resilience.trainer.ways_to_save import why_state_cannot_be_saved
 
 
@@ -29,11 +33,14 @@ class Checkpointing(LoopListener):
 
     order = Order.SAVES
 
-    def __init__(self, parts: CallParts, adapter: TrainerAdapter, seed: InitialSeed) -> None:
-        self._parts, self._trainer, self._adapter, self._seed = parts, parts.trainer, adapter, seed
+    def __init__(self, parts: CallParts, adapter: TrainerAdapter, sources: list[StateSource]) -> None:
+        self._parts, self._trainer, self._adapter, self._sources = parts, parts.trainer, adapter, sources
         member = parts.membership
         self._goodput = GoodputTracker(parts.trainer, member.folder, restarted=member.notice.restarted)
         self._loader: CheckpointLoader | None = None
+        self._warn, self._settings = Warn(speaks=member.control.rank == 0), list[dict[str, str]]()
+        self._patience = patience_settings(parts.trainer)
+        self._attributes = attributes_of_call(parts, self._warn)
 
     def prepare_data(self, call: MethodCall) -> Around:
         return self._finding_checkpoint() if self._parts.emergency.is_enabled else None
@@ -57,7 +64,10 @@ class Checkpointing(LoopListener):
     @contextmanager
     def set_up_optimizers(self, call: MethodCall) -> Iterator[None]:
         yield
-        self._optimizer_settings = optimizer_settings(self._trainer)
+        if not self._settings and self._parts.emergency.is_enabled:  # a hook may make them again
+            self._settings = [*optimizer_settings(self._trainer), self._patience]
+            # The hooks from here on may depend on the weights, which a resume has loaded by now.
+            self._attributes.begin(find_roots(self._trainer, self._attributes.graph))
 
     def run_stage(self, call: MethodCall) -> None:
         """Not earlier: a learning rate finder trains and then takes it all back, and the optimizers must exist."""
@@ -71,13 +81,22 @@ class Checkpointing(LoopListener):
                 say(f"watching only: {reason}, so a failure is named but nothing is saved or resumed.")
             return
         state = TrainerState(
-            trainer, parts.queue, self._seed, self._loggers, self._goodput, self._optimizer_settings, parts.patches
+            trainer,
+            parts.queue,
+            self._attributes,
+            self._sources,
+            self._loggers,
+            self._goodput,
+            self._settings,
+            parts.patches,
         )
         slots = Slots(control.node, control.rank, sharded=any(map(optimizer_shards.is_sharded, trainer.optimizers)))
         parts.patches.on_undo(slots.close)
-        recorder = StateRecorder(state.sources, trainer.optimizers, parts.gate, slots, parts.queue, control)
+        shared = parts.gate, slots, parts.queue, self._attributes.journals, self._warn, control.world_size
+        recorder, notes = StateRecorder(state.sources, trainer.optimizers, *shared), Notes(slots, parts.queue)
+        check = ResumeCheck(trainer, notes, control)
         steps = StepRecorder(state, recorder, parts.gate, parts.phases, parts.patches)
-        saves = Saves(parts, state, recorder, steps, RankStates(control, slots, recorder.compared))
-        self._adapter.add(saves, self._goodput, steps, state.loaders)
+        saves = Saves(parts, state, recorder, steps, RankStates(control, slots, recorder.compared, notes))
+        self._adapter.add(saves, self._goodput, check, steps, state.loaders)
         if self._loader:
-            self._adapter.add(Resume(parts, self._loader, state, steps))
+            self._adapter.add(Resume(parts, self._loader, state, steps, check))

@@ -13,7 +13,7 @@ from torchmetrics.utilities import dim_zero_cat
 from lightning_resilience._util.patches import Patches
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.namespace import Trainer
-from lightning_resilience.trainer.trainer_state import stateful_modules
+from lightning_resilience.trainer.script_objects import stateful_modules
 
 
 def signature(results: Any, batches: int) -> int:

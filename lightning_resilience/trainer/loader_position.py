@@ -11,10 +11,13 @@ from tqdm import tqdm
 
 from lightning_resilience._compat import torch_private
 from lightning_resilience._compat.torch_needs import SKIPPING_BATCHES
+from lightning_resilience._util.console import is_terminal, say
 from lightning_resilience._util.patches import Patches
+from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.state import loader_states, rng
 from lightning_resilience.state.data_position import Milestones
 from lightning_resilience.state.snapshot import LoopState
+from lightning_resilience.state.values import attributes_of, batch_checksum
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.watch.phases import Phases
@@ -29,8 +32,14 @@ class LoaderPosition:
         self._has_workers = [bool(getattr(loader, "num_workers", 0)) for loader in self._loaders]
         #: Why the batches from here on may not be those of an unbroken run.
         self.differences: list[str] = []
+        #: Whether the loaders' own `load_state_dict` has done it.
+        self.is_restored = False
 
-    def move(self, loop: LoopState, states: Sequence[Any] | None) -> None:
+    def move(self, loop: LoopState, states: Sequence[Any] | None, expected: int | None, random: StateDict) -> set[int]:
+        """`expected` is the checksum of the batch that came next, with that `random` state, if it is known.
+
+        Return the ids of the objects that their own `load_state_dict` has restored.
+        """
         batches, early = loop["batches_drawn"], loop["iterated_early"]
         is_over = self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
         if not early and any(map(torch_private.has_live_workers, self._loaders)):
@@ -40,16 +49,41 @@ class LoaderPosition:
             by_state = False  # before its first batch, torchdata's sampler still shows the last epoch's count
         by_index = batches and not is_over and self._can_skip()
         if states is not None and by_state:
-            self._by_state(states, batches)
-        elif by_index:
+            self.is_restored = self._try_state(states, batches, None if is_over else expected, random)
+        if by_index and not by_state:
             self._by_index(batches, early)
-        else:
-            if not early:
+        elif not self.is_restored:
+            if by_state or not early:
                 self._iterate(early)
-            self._by_replay(0 if is_over else batches)
-        if (by_state or by_index) and batches and not is_over and any(self._has_workers):
+            self._by_replay(0 if is_over else batches, is_checked=by_state and expected is not None)
+        if (self.is_restored or (by_index and not by_state)) and batches and not is_over and any(self._has_workers):
             self.differences.append("any random numbers in loader workers start anew (replay_batches=True cures that)")
         self._fetcher.fetched += loop["fetch_offset"]
+        return set(map(id, loader_states.stateful_parts(self._loaders))) if self.is_restored else set()
+
+    def _try_state(self, states: Sequence[Any], batches: int, expected: int | None, random: StateDict) -> bool:
+        before = [
+            (attributes_of(part), dict(attributes_of(part))) for part in loader_states.stateful_parts(self._loaders)
+        ]
+        try:
+            self._by_state(states, batches)
+            if expected is None:
+                return True
+            rng.restore(random, self._trainer.strategy.root_device, [])
+            fetched = next(self._fetcher, None)
+            if fetched is not None and batch_checksum(fetched[0]) == expected:
+                self._fetcher.combined_loader.reset()
+                self._by_state(states, batches)
+                return True
+            trouble = "gives another batch than came before the failure"
+        except Exception as error:
+            trouble = f"fails ({error!r})"
+        say(f"on rank {self._trainer.global_rank}, restoring the loader {trouble}, so the epoch is replayed.")
+        self._fetcher.combined_loader.reset()
+        for attributes, old in before:  # or it might take the loaded state up again
+            attributes.clear()
+            attributes.update(old)
+        return False
 
     def _iterate(self, early: bool) -> None:
         """`early` says that `setup_data` has made the epoch's iterator already, which must then leave no trace."""
@@ -59,10 +93,11 @@ class LoaderPosition:
         iter(self._fetcher)
 
     def _by_state(self, states: Sequence[Any], batches: int) -> None:
+        self._milestones.reach("iterate")
         loader_states.restore(self._loaders, states)
         if not batches:
             loader_states.forget_restore(self._loaders)
-        self._milestones.reach("iterate")
+        self._milestones.reach("iterate", with_attributes=False)
         iter(self._fetcher)
         self._milestones.reach("draw")
         for loader, iterator in zip(self._loaders, internals.train_iterators(self._trainer).iterators, strict=True):
@@ -113,14 +148,19 @@ class LoaderPosition:
                     torch_private.skip_index(iterator)
             internals.count_skipped_batches(self._trainer, 1)
 
-    def _by_replay(self, batches: int) -> None:
+    def _by_replay(self, batches: int, *, is_checked: bool) -> None:
         self._milestones.reach("draw")
-        if batches and any(
-            loader_states.is_stateful(loader) and not loader_states.is_replayable(loader) for loader in self._loaders
+        if (
+            batches
+            and not is_checked
+            and any(
+                loader_states.is_stateful(loader) and not loader_states.is_replayable(loader)
+                for loader in self._loaders
+            )
         ):
             self.differences.append("a stateful loader is replayed, not restored")
-        hidden = not (batches and self._trainer.is_global_zero)
-        options = {"unit": "batch", "delay": 1, "mininterval": 0.1 if sys.stderr.isatty() else 2}
+        hidden = not (batches and self._trainer.is_global_zero and sys.stderr)
+        options = {"unit": "batch", "delay": 1, "mininterval": 0.1 if is_terminal() else 2}
         draws, before = False, None
         for index in tqdm(range(batches), "[resilience] replaying the epoch", disable=hidden, **options):  # type: ignore[call-overload]
             with self._phases.nested("resume", self._phases.deadlines.of("rank_zero")):  # for each batch

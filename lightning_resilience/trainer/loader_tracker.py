@@ -8,10 +8,11 @@ from typing import Any
 
 from lightning_resilience._util.patches import Patches
 from lightning_resilience.state import loader_states
+from lightning_resilience.state.attributes import Attributes, AttributesAtMilestones
 from lightning_resilience.state.data_position import Milestones
 from lightning_resilience.state.source import StateSource
 from lightning_resilience.trainer import internals
-from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.events import Around, LoopListener, MethodCall, Order
 from lightning_resilience.trainer.namespace import Trainer
 
 
@@ -20,9 +21,12 @@ class LoaderTracker(LoopListener, StateSource):
 
     order, key, needs_end_of_step = Order.LOADERS, "loaders", False
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        self._trainer = trainer
-        self.milestones = Milestones(trainer.strategy.root_device, partial(internals.train_loaders, trainer))
+    def __init__(self, trainer: Trainer, attributes: Attributes, patches: Patches) -> None:
+        self._trainer, self._reloads = trainer, getattr(trainer, "reload_dataloaders_every_n_epochs", 0)
+        self._followed, self.attributes = attributes, AttributesAtMilestones(attributes)
+        loaders = partial(internals.train_loaders, trainer)
+        self.milestones = Milestones(trainer.strategy.root_device, loaders, self.attributes.reach)
+        self._follow("train", loaders())  # `estimated_stepping_batches` builds them early
         #: Whether the epoch's iterator is the one that was made along with its loader.
         self.iterated_early = True
         #: What the fetcher's count started from; not 0 after Lightning's own resume in the middle of an epoch.
@@ -50,11 +54,29 @@ class LoaderTracker(LoopListener, StateSource):
             self._fetcher_patches.undo()  # or the old fetcher, and so its workers, would live on
             self._states_before_fetch = None
         yield
+        if builds and not self.milestones.replaying:
+            self.attributes.reach("start")  # the epoch's hooks come only now
         if builds and (fetcher := internals.train_fetcher(self._trainer)):
             # It comes between making an iterator and reading ahead.
             self._fetcher_patches.after(fetcher, "reset", partial(self._before_fetch, fetcher))
 
+    def set_up_evaluation_loaders(self, call: MethodCall) -> Around:
+        may_build = internals.validation_loaders(self._trainer) is None or self._reloads
+        return self._building_validation_loaders() if may_build else None
+
+    @contextmanager
+    def _building_validation_loaders(self) -> Iterator[None]:
+        self._followed.at_milestone()  # what has changed before is no part of that set-up
+        yield
+        self._follow("val", internals.validation_loaders(self._trainer) or [])
+
+    def _follow(self, stage: str, loaders: list[Any]) -> None:
+        if loaders:
+            names = (f"{stage}_dataloader" + f"[{index}]" * (len(loaders) > 1) for index in range(len(loaders)))
+            self._followed.add_loaders(dict(zip(names, loaders, strict=True)))
+
     def train_loader_built(self, call: MethodCall) -> None:
+        self._follow("train", internals.train_loaders(self._trainer))
         if not self.milestones.replaying:
             self.iterated_early = True
         if self.iterated_early:

@@ -14,13 +14,17 @@ from lightning_resilience._util.console import say
 from lightning_resilience._util.patches import Patches, temporarily
 from lightning_resilience.state import loader_states
 from lightning_resilience.state.data_position import samples_per_batch
+from lightning_resilience.state.rng import RandomNumbers
+from lightning_resilience.state.slots import NOTES
 from lightning_resilience.state.snapshot import LoopState
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.checkpoint_loader import CheckpointLoader
 from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
 from lightning_resilience.trainer.loader_position import LoaderPosition
 from lightning_resilience.trainer.namespace import Trainer, lightning_classes
+from lightning_resilience.trainer.optimizers import OptimizerLayout, changed_settings, layout_of
 from lightning_resilience.trainer.parts import CallParts
+from lightning_resilience.trainer.resume_check import ResumeCheck
 from lightning_resilience.trainer.step_recorder import StepRecorder
 from lightning_resilience.trainer.trainer_state import TrainerState
 
@@ -33,9 +37,12 @@ class Resume(LoopListener):
 
     order = Order.RESUME
 
-    def __init__(self, parts: CallParts, loader: CheckpointLoader, state: TrainerState, steps: StepRecorder) -> None:
+    def __init__(
+        self, parts: CallParts, loader: CheckpointLoader, state: TrainerState, steps: StepRecorder, check: ResumeCheck
+    ) -> None:
         self._parts, self._trainer, self._state, self._steps = parts, parts.trainer, state, steps
         self._saved, self._path, self._shown = loader.saved, loader.path, loader.shown
+        self._loader, self._check = loader, check
         self._differences: list[str] = []
         self._is_in_mid_epoch, self._no_reset = False, Patches()
 
@@ -50,13 +57,14 @@ class Resume(LoopListener):
         state.changes.recall(loop["changing"])
         loaders.milestones.recorded = local["milestones"] if own else {}
         loaders.milestones.replaying = True
+        state.attributes.journals.load(local)
+        loaders.attributes.saved = local.get(loaders.attributes.key, {}) if own else {}
+        loaders.attributes.iterates_twice = loop["iterated_early"] and saved.moment != "finished"
+        notes = local.get(NOTES, {}) if own else {}
         internals.forget_restart(trainer)
 
-        # The hooks at the start of training and of the epoch run again, because they set things that no checkpoint
-        # holds. What they do to the things that it does hold is then undone.
-        hooks, progress = state.capture_hooks(), state.progress.capture()
-        weights = serialization.fingerprints(state.local_weights())
-        with state.loggers.mute(), self._keeping_parameter_groups():
+        progress = state.progress.capture()
+        with self._loader.having_last_word(state), state.loggers.mute(), self._keeping_parameter_groups():
             with self._as_of_epoch(loop["train_loader_epoch"]):
                 fit_loop.setup_data()
             fit_loop.reset()
@@ -68,9 +76,8 @@ class Resume(LoopListener):
         state.progress.restore(progress)
         loop = self._fit_to_world_size(loop)
         loaders.fetch_offset = loop["fetch_offset"]
-        if serialization.fingerprints(state.local_weights()) != weights:
-            internals.reload_weights(trainer, str(self._path))
-        state.restore_hooks(hooks)
+        if loop.get("optimizers") and _classes(loop["optimizers"]) != _classes(layout_of(trainer)):
+            self._differences.append("the optimizers or schedulers are not of the classes that were saved")
         if changed := state.modes.restore(loop["modes"]):
             self._differences.append(f"the model's parameters are not those that were saved ({min(changed)})")
         self._overwrite_lost_attempts_files(since=loop["time"])
@@ -84,7 +91,9 @@ class Resume(LoopListener):
                 trainer, loaders.milestones, self._parts.phases, replay=self._parts.settings.replay_batches
             )
             loaders.restored_states = local["loaders"] if own else None
-            position.move(loop, loaders.restored_states)
+            expected = notes.get(self._check.next_position, (None, None))[0]
+            state.attributes.spared = position.move(loop, loaders.restored_states, expected, local[RandomNumbers.key])
+            loaders.restored_states = loaders.restored_states if position.is_restored else None
             self._differences += position.differences
         if state.ddp is not None:
             state.ddp.require_forward_param_sync = loop["syncs_buffers_next"]
@@ -92,10 +101,16 @@ class Resume(LoopListener):
         if (saved.world_size > 1) != (trainer.world_size > 1) and not fit_loop.epoch_loop.batch_progress.is_last_batch:
             local["logged values"] = {}  # `sync_dist` means something else now, and Lightning refuses the change
         self._differences += state.restore_own(local, own=own)
+        loaders.attributes.end_resume()
+        state.attributes.journals.load({})
         self._announce()
         if saved.moment != "finished":
             state.loggers.take_up(local["log"], serialization.loads(saved.ranks[loop["saver"]])["log"])
             state.goodput.begin_training(loop["useful_seconds"])
+            self._check.expect(notes, is_known_inexact=bool(saved.differences or self._differences))
+            for timer in internals.callbacks(trainer):
+                if "Timer" in lightning_classes(timer):  # `max_time` does not count the resume
+                    timer.on_train_start(trainer, trainer.lightning_module)
             self._train_on()
         fit_loop.on_run_end()
 
@@ -156,16 +171,11 @@ class Resume(LoopListener):
 
     def _compare_optimizers(self, state: TrainerState) -> None:
         given, state.optimizer_settings = state.optimizer_settings, self._saved.loop["optimizer_settings"]
-        changes = [
-            f"{name} is now {value} and was {earlier[name]}"
-            for now, earlier in zip(given, state.optimizer_settings, strict=False)
-            for name, value in now.items()
-            if earlier.get(name, value) != value
-        ]
+        changes = changed_settings(given, state.optimizer_settings)
         if changes and self._trainer.is_global_zero:
             shown = "; ".join(list(dict.fromkeys(changes))[:3])
             say(
-                f"the script's optimizer has changed ({shown}), but the run goes on with its saved settings. "
+                f"the script's settings have changed ({shown}), but the run goes on with the saved ones. "
                 "To use the new ones, start afresh with ResilienceCallback(resume=False)."
             )
 
@@ -208,10 +218,28 @@ class Resume(LoopListener):
         self._parts.phases.enter("resume")
         if not trainer.is_global_zero:
             return
+        step, differences, notice = (
+            trainer.global_step,
+            self._saved.differences + self._differences,
+            self._parts.membership.notice,
+        )
+        source = f" from {self._shown} (to start afresh, delete that run's folder or pass resume=False)" * (
+            not notice.restarted
+        )
+        inexact = f", but not exactly: {'; '.join(differences)}" * bool(differences)
         if self._saved.moment == "finished":
-            return say(f"this fit had finished at step {trainer.global_step} before the restart; going on from there.")
-        differences = self._saved.differences + self._differences
-        line = f"resuming at step {trainer.global_step}"
-        if not self._parts.membership.notice.restarted:
-            line += f" from {self._shown} (to start afresh, delete that run's folder or pass resume=False)"
-        say(line + (f", but not exactly: {'; '.join(differences)}." if differences else "."))
+            lines = [
+                f"this fit had finished at step {step} before the restart; going on{source or ' from there'}{inexact}."
+            ]
+        else:
+            lines = [f"resuming at step {step}{source}{inexact}."]
+        if requested := internals.requested_checkpoint(trainer):
+            lines.append(
+                f"the run's own checkpoint wins over ckpt_path={requested!r}, since this run has got further than "
+                "where it began, and only its own holds each rank's state."
+            )
+        say(*lines, *filter(None, [self._state.attributes.remark]))
+
+
+def _classes(layout: OptimizerLayout) -> object:
+    return [tuple(name) for name, _ in layout[0]], layout[1]

@@ -1,5 +1,7 @@
 """One Trainer call under our watch, from its start to its end."""
 
+import inspect
+import linecache
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,10 +16,14 @@ from lightning_resilience.launch import invocation
 from lightning_resilience.launch.launcher import Cluster, Place
 from lightning_resilience.launch.membership import Membership, RunChoice, detect_launcher, join
 from lightning_resilience.recovery.handler import FailureHandler
-from lightning_resilience.runs.identity import find_call_site, identify
+from lightning_resilience.runs.call_site import find_call_site
+from lightning_resilience.runs.choice import open_run
+from lightning_resilience.runs.identity import digest, identify
+from lightning_resilience.runs.rehearsal import RehearsalPlan
 from lightning_resilience.runs.run_folder import RunFolder
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.state.rng import InitialSeed
+from lightning_resilience.state.source import StateSource
 from lightning_resilience.sync import head_start
 from lightning_resilience.sync.rank_group import RankGroup
 from lightning_resilience.trainer import internals
@@ -28,7 +34,10 @@ from lightning_resilience.trainer.lockstep import keep_ranks_in_step
 from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.trainer.parts import CallParts
 from lightning_resilience.trainer.phase_tracker import PhaseTracker
+from lightning_resilience.trainer.predict_resume import PredictResume
+from lightning_resilience.trainer.rehearsal import Rehearsal
 from lightning_resilience.trainer.settings import Settings
+from lightning_resilience.trainer.stop_agreement import StopAgreement
 from lightning_resilience.trainer.ways_to_save import why_state_cannot_be_saved
 from lightning_resilience.watch import device_queue, nccl
 from lightning_resilience.watch.collective_log import CollectiveLog
@@ -42,7 +51,10 @@ class Runtime(LoopListener):
 
     order = Order.CALL
 
-    def __init__(self, trainer: Trainer, settings: Settings, on_incident: Callable[[IncidentJson], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, settings: Settings, callback: Any, on_incident: Callable[[IncidentJson], object]
+    ) -> None:
+        self._callback, self._trainer = callback, trainer
         self._is_fit, seed = trainer.state.fn == "fit", InitialSeed()
         # The first end with the call, and the second once the job can't fail of this call any more.
         patches, lasting = Patches(), Patches()
@@ -64,6 +76,7 @@ class Runtime(LoopListener):
             patches.replace(PROCESS, "group_in_call", self._group)
             collective_log = CollectiveLog(control.node.file("collectives", control.rank), queue)
             patches.on_undo(collective_log.close)
+            control.node.hold(control.node.file("collectives", control.rank))
 
             trains = self._is_fit and not trainer.fast_dev_run  # type: ignore[attr-defined]
             saves = trains and why_state_cannot_be_saved(trainer, is_set_up=False) is None
@@ -76,13 +89,28 @@ class Runtime(LoopListener):
 
             adapter.add(self, PhaseTracker(trainer, phases, queue))
             adapter.add(*keep_ranks_in_step(trainer, control, collective_log, queue, patches))
+            parts = CallParts(trainer, settings, member, phases, queue, gate, emergency, handler.watchdog, patches)
+            if plan := RehearsalPlan.current():
+                adapter.add(Rehearsal(trainer, plan))
+            if trainer.state.fn == "predict":
+                adapter.add(PredictResume(parts))
             if trains:
-                parts = CallParts(trainer, settings, member, phases, queue, gate, emergency, handler.watchdog, patches)
-                adapter.add(Checkpointing(parts, adapter, seed))
+                sources: list[StateSource] = [seed]
+                if control.world_size > 1:
+                    adapter.add(stop := StopAgreement(trainer, handler.watchdog, deadlines.of("epoch_end").limit))
+                    sources.append(stop)
+                adapter.add(Checkpointing(parts, adapter, sources))
             if internals.is_spawned(trainer):
                 adapter.add(SpawnedRank(trainer, self.fail, patches))
             on_error.pop_all()
         self.is_open = True
+
+    def run_fit(self, call: MethodCall) -> None:
+        """A finder puts the Trainer's callbacks aside while it trains, and reads its own from the list's front."""
+        if all(found is not self._callback for found in internals.callbacks(self._trainer)):
+            internals.callbacks(self._trainer).append(self._callback)
+
+    run_evaluation = run_fit
 
     @contextmanager
     def end_call(self, call: MethodCall) -> Iterator[None]:
@@ -100,6 +128,7 @@ class Runtime(LoopListener):
 
     def _close(self, exception: BaseException | None) -> None:
         self.is_open = False
+        del self._trainer, self._callback  # which holds this object
         self._patches.undo()
         self._handler.conclude(exception)
 
@@ -162,10 +191,15 @@ def join_call(
 
 def _choose_run(trainer: Trainer, settings: Settings) -> RunChoice:
     root, earlier, is_fit = settings.root(trainer), PROCESS.last_run_folder, trainer.state.fn == "fit"
-    if not is_fit and earlier is not None and earlier.path.parent == root.path:  # a test belongs to the fit before it
-        return RunChoice(None, lambda _: RunFolder(earlier.path, earlier.url))
     model, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
     kind, facts = "fit" if is_fit else "evaluation", [model.hparams, datamodule and datamodule.hparams]
-    start = internals.requested_checkpoint(trainer)
-    identity = identify(invocation.command(), kind, find_call_site(), model, facts, settings.run_name, start)
-    return RunChoice(identity, partial(RunFolder.open, root, identity.name, resume=settings.resume))
+    start, site = internals.requested_checkpoint(trainer), find_call_site()
+    identity = identify(invocation.command(), kind, site, model, facts, settings.run_name, start, [datamodule])
+    # A finished call is not skipped once its code or its length has changed.
+    files = [file for file, _ in site.lines] + [getattr(inspect.getmodule(type(model)), "__file__", None) or ""]
+    code = [linecache.getlines(file) for file in dict.fromkeys(files)]
+    key = digest([identity.particulars, code, trainer.max_epochs, trainer.max_steps, trainer.world_size])
+    skip_key = key if settings.resume else None
+    if not is_fit and earlier is not None and earlier.path.parent == root.path:  # a test belongs to the fit before it
+        return RunChoice(identity, skip_key, False, lambda _: RunFolder(earlier.path, earlier.url))
+    return RunChoice(identity, skip_key, True, partial(open_run, root, identity, key, start, resume=settings.resume))

@@ -94,7 +94,7 @@ class Saves(LoopListener):
             with phases.within("checkpoint"):  # or it might put a checkpoint into a folder that has been cleared
                 periodic.finish(with_upload=member.folder.url is None)
         self._state.goodput.sum_up()
-        if member.launcher.restarts and member.launcher.remembers:
+        if member.keeps_finished and (member.launcher.restarts or member.notice.skip_key):
             with phases.within("checkpoint"):
                 self._steps.take("finished")
                 ranks, patience = range(member.control.world_size), phases.deadlines.of("epoch_end").limit

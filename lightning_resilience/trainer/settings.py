@@ -3,12 +3,14 @@
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from lightning_resilience._util.files import cache_root
 from lightning_resilience.runs.identity import check_run_name, digest
 from lightning_resilience.runs.storage import Root, check_writable
+from lightning_resilience.state.journal import DEFAULT_BUDGET
 from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.watch.timeouts import Duration, Timeouts, to_seconds
 
@@ -33,6 +35,9 @@ class Settings:
     train_time_interval: Duration | None
     end_time: datetime | None
     replay_batches: bool
+    # With defaults, which a pickle from an earlier release gets too.
+    ignore_attributes: Sequence[str] = ()
+    state_budget: float = DEFAULT_BUDGET
 
     def __post_init__(self) -> None:
         if not isinstance(self.dirpath, str | os.PathLike | None):
@@ -41,6 +46,11 @@ class Settings:
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         check_run_name(self.run_name)
+        names, budget = self.ignore_attributes, self.state_budget
+        if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(n, str) for n in names):
+            raise TypeError(f"ignore_attributes must be a list of names, such as ['cache'], not {names!r}.")
+        if type(budget) not in (int, float) or not budget >= 0:
+            raise ValueError(f"state_budget must be a number of bytes from 0 up, not {budget!r}.")
         steps = self.every_n_train_steps
         if steps is not None and (type(steps) is not int or steps < 1):
             raise ValueError(f"every_n_train_steps must be a whole number from 1 up, not {steps!r}.")

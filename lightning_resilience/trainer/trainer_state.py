@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -20,19 +19,23 @@ from lightning_resilience._util.progress import note_progress
 from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.diagnosis.stacks import is_framework
 from lightning_resilience.state import optimizer_shards, rng
+from lightning_resilience.state.attributes import Attributes
 from lightning_resilience.state.changes import Changes, PendingGradients
 from lightning_resilience.state.data_position import generators_of, samples_per_batch
 from lightning_resilience.state.gradient_order import GradientOrder
 from lightning_resilience.state.host_side import HostSide
+from lightning_resilience.state.large_buffers import LargeBuffers
 from lightning_resilience.state.model_state import Buffers, CopyBudget, Metrics, Modes, apply_to_state_dict
-from lightning_resilience.state.rng import InitialSeed, RandomNumbers
+from lightning_resilience.state.rng import RandomNumbers
 from lightning_resilience.state.snapshot import Assembled, HeldState, HookState, LoopState, SharedState, StepSnapshot
 from lightning_resilience.state.source import RankState, StateSource
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.goodput_tracker import GoodputTracker
 from lightning_resilience.trainer.loader_tracker import LoaderTracker
 from lightning_resilience.trainer.logger_resume import LoggerResume
-from lightning_resilience.trainer.namespace import Callback, Trainer, lightning_classes, namespace_of
+from lightning_resilience.trainer.namespace import Trainer, lightning_classes, namespace_of
+from lightning_resilience.trainer.optimizers import layout_of
+from lightning_resilience.trainer.script_objects import find_roots, overrides, stateful_modules
 from lightning_resilience.trainer.ways_to_save import is_sharded, sharded_state_of
 from lightning_resilience.watch.device_queue import DeviceQueue, wait_for_device
 
@@ -43,31 +46,6 @@ if TYPE_CHECKING:
 _HOOK_FACTOR = 3
 
 
-def _overrides(callback: Callback, hook: str) -> bool:
-    return getattr(type(callback), hook) is not getattr(namespace_of(callback).Callback, hook)
-
-
-def stateful_modules(trainer: Trainer) -> dict[str, nn.Module]:
-    """The model, and the callbacks' own modules: their metrics, or an averaged model whose buffers differ by rank."""
-    model = trainer.lightning_module
-    owned = {
-        f"<{callback.state_key}>.{name}": value
-        for callback in internals.callbacks(trainer)
-        for name, value in vars(callback).items()
-        if isinstance(value, nn.Module) and value is not model
-    }
-    return {"": model, **owned}
-
-
-def optimizer_settings(trainer: Trainer) -> list[dict[str, str]]:
-    return [
-        {"its class": type(optimizer).__name__}
-        | {name: repr(value) for name, value in group.items() if name not in ("params", "param_names")}
-        for optimizer in trainer.optimizers
-        for group in optimizer.param_groups
-    ]
-
-
 class TrainerState:
     """All that a fit's result depends on, once the model is wrapped and the optimizers are made."""
 
@@ -75,7 +53,8 @@ class TrainerState:
         self,
         trainer: Trainer,
         queue: DeviceQueue,
-        seed: InitialSeed,
+        attributes: Attributes,
+        others: list[StateSource],
         loggers: LoggerResume,
         goodput: GoodputTracker,
         settings: list[dict[str, str]],
@@ -93,25 +72,29 @@ class TrainerState:
         )
         self.changes = Changes(model, self.local_weights, lambda: wait_for_device(queue.mark()))
         self.modes, self.gradients, self.progress = Modes(model), PendingGradients(), internals.Progress(trainer)
-        self.loaders = LoaderTracker(trainer, patches)
+        self.loaders = LoaderTracker(trainer, attributes, patches)
         self.gradient_order = GradientOrder(model, self.ddp, trainer.world_size)
         patches.on_undo(self.gradient_order.stop)
-        roots, budget = stateful_modules(trainer), CopyBudget()
+        roots, budget, self.attributes = stateful_modules(trainer), CopyBudget(), attributes
         #: Restored from the bottom up, so that nothing draws a random number after those are back.
         self.sources: list[StateSource] = [
             RandomNumbers(self.device, lambda: generators_of(internals.all_loaders(trainer))),
             budget,
-            Buffers(roots, budget, self.changes, self.device),
+            attributes.journals,
+            buffers := Buffers(roots, budget, self.device),
+            LargeBuffers(buffers, self.changes, attributes),
             Metrics(roots, budget),
             internals.LoggedValues(trainer),
             internals.LatestValues(trainer),
             self.loaders,
             self.loaders.milestones,
             *filter(None, [getattr(trainer.strategy, "_buffer_syncer", None)]),
-            seed,
+            *others,
             loggers,
+            attributes,
+            self.loaders.attributes,
         ]
-        self._stateful_callbacks = [c for c in internals.callbacks(trainer) if _overrides(c, "state_dict")]
+        self._stateful_callbacks = [c for c in internals.callbacks(trainer) if overrides(c, "Callback", "state_dict")]
         self._samples_per_batch: int | None = None
         self._slowest_hook = 0.0
 
@@ -125,6 +108,10 @@ class TrainerState:
         return optimizer_shards.capture(self.trainer.optimizers, self.optimizer_state_at(snapshot))
 
     def rescan(self) -> None:
+        self.attributes.begin(find_roots(self.trainer, self.attributes.graph))
+        self._layout = layout_of(self.trainer)
+        if self.shards:
+            self.shards.optimizers = self.trainer.optimizers  # a hook may have made new ones
         for source in self.sources:
             source.rescan()
         self.modes.rescan()
@@ -188,7 +175,9 @@ class TrainerState:
             modes=self.modes.capture(),
             gradient_order=self.gradient_order.names,
             syncs_buffers_next=self.ddp is not None and self.ddp.require_forward_param_sync,
+            optimizers=self._layout,
         )
+        left_out = {*left_out, *self.changes.changing_buffers}
         return SharedState(
             loop,
             trainer.current_epoch,
@@ -256,7 +245,9 @@ class TrainerState:
                 checkpoint[type(owner).__qualname__] = state
         differences = self._run_save_hooks(checkpoint, host_is_ahead=held.host_is_ahead)
         copied = shared.mutated_weights
-        unrecorded = self.changes.unrecorded(None if held.host_is_ahead else shared.write_counts, copied)
+        unrecorded = self.changes.unrecorded(
+            None if held.host_is_ahead else shared.write_counts, copied, shared.left_out
+        )
         if held.after_abort and (torn := self.changes.saved_among({*unrecorded, *shared.left_out} - {*copied})):
             raise RuntimeError(f"{min(torn)} may hold the output of an aborted collective")
         if unrecorded:

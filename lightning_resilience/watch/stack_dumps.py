@@ -142,7 +142,7 @@ def examine(node: Node, rank: int) -> Evidence:
         crash = (node.read(dump.name) or b"").decode().partition("Fatal Python error")
         condition, frames = "exited", parse_dump("".join(crash[1:]))
     else:
-        node.file("examined", rank).touch()
+        node.write(f"examined.{rank}", b"1")
         condition, frames = "stopped" if state == "stopped" else "silent", request_stack(process.pid, dump)
     if heartbeat is None:
         return Evidence(rank, socket.gethostname(), condition, frames=frames, exit_status=exit_status)

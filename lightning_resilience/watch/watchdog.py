@@ -7,10 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from lightning_resilience._compat.torch_private import collectives_started
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import say, surviving
 from lightning_resilience.comm import heartbeat
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.heartbeat import Heartbeat, Pulse
@@ -30,6 +31,7 @@ _STORE_SILENCE = 10.0
 _TIME_TO_STIR = 0.05
 # Asking the device holds the GIL, so a step that is over by then is left alone.
 _TIME_BEFORE_ASKING = 0.3
+_surviving = partial(surviving, "a look of the watchdog")
 
 
 class SoftTimeout(NamedTuple):
@@ -136,9 +138,10 @@ class Watchdog:
         wakeups.register(self._wakeups, select.POLLIN)
         wall, cpu = time.monotonic(), time.process_time()
         while not self._stopping:
-            self._on_tick(os.read(self._wakeups, 256) if wakeups.poll(TICK * 1000) else b"")
+            with _surviving():
+                self._on_tick(os.read(self._wakeups, 256) if wakeups.poll(TICK * 1000) else b"")
             last_wall, last_cpu, wall, cpu = wall, cpu, time.monotonic(), time.process_time()
-            with self._ticking:
+            with self._ticking, _surviving():
                 self._tick(running_time(wall - last_wall, cpu - last_cpu))
 
     def _tick(self, seconds: float) -> None:
@@ -150,18 +153,9 @@ class Watchdog:
             + ([NEWS_KEY] if self._rank == 0 else [])
             + (["overdue"] if self._counted_as_overdue else [])
         )
-        for key, on_change in self._listeners.items():
-            if (value := messages.get(key)) and value != self.heard.get(key):
-                self.heard[key] = value
-                if on_change:
-                    on_change(value)
         neighbour = self._local_neighbour()
-        seen = {} if neighbour is None else {neighbour: self._node.pages[neighbour].read()}
-        if remote is not None:
-            seen[remote] = heartbeat.decode(messages.get(remote_key, b""))
-        self._watch_peers(seen, seconds)
-        self._watch_self(seconds)
-        self._watch_store(seconds)
+        with _surviving():  # so that an alarm is still heard and raised
+            self._watch(messages, neighbour, remote, seconds)
         if self.alarmed or self._quiet:
             return
 
@@ -174,6 +168,19 @@ class Watchdog:
         elif soft_timeout := messages.get(soft_timeout_key) or self._voice_soft_timeout(soft_timeout_key):
             self._last_soft_timeout = SoftTimeout(*json.loads(soft_timeout))
             self._on_soft_timeout(self._last_soft_timeout)
+
+    def _watch(self, messages: dict[str, bytes], neighbour: int | None, remote: int | None, seconds: float) -> None:
+        for key, on_change in self._listeners.items():
+            if (value := messages.get(key)) and value != self.heard.get(key):
+                self.heard[key] = value
+                if on_change:
+                    on_change(value)
+        seen = {} if neighbour is None else {neighbour: self._node.pages[neighbour].read()}
+        if remote is not None:
+            seen[remote] = heartbeat.decode(messages.get(f"pulse.{remote}", b""))
+        self._watch_peers(seen, seconds)
+        self._watch_self(seconds)
+        self._watch_store(seconds)
 
     def _local_neighbour(self) -> int | None:
         """The next rank on this host that is still in the call."""

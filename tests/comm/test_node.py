@@ -1,7 +1,8 @@
 import os
 
 from lightning_resilience._util.processes import ProcessId
-from lightning_resilience.comm.node import Node, make_scratch
+from lightning_resilience.comm.node import Node
+from lightning_resilience.comm.scratch import make_scratch
 
 
 def test_scratch_folders_of_dead_jobs_are_swept_and_live_ones_kept(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from lightning_resilience import BarrierError, FetchError, Timeouts, fetch
 from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.cli.main import main
 from lightning_resilience.runs import identity
-from lightning_resilience.runs.identity import CallSite
+from lightning_resilience.runs.call_site import CallSite
 from tests.released import released_scripts as scripts
 from tests.released import train
 

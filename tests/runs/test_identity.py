@@ -5,7 +5,8 @@ import pytest
 from torch import nn
 
 from lightning_resilience._util.this_process import PROCESS
-from lightning_resilience.runs.identity import CallSite, find_call_site, identify, without_free_options
+from lightning_resilience.runs.call_site import CallSite, find_call_site
+from lightning_resilience.runs.identity import identify, without_free_options
 
 
 def first_call(command=("/a/train.py",), line=1, fold=0, width=2, run_name=None, **settings):

@@ -9,7 +9,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -127,10 +127,12 @@ def restore_everything(trainer: Trainer, path: str) -> StateDict:
     return checkpoint
 
 
-def reload_weights(trainer: Trainer, path: str) -> None:
+@contextmanager
+def reopened(trainer: Trainer, path: str) -> Iterator[Any]:
+    """Gives the connector, whose `restore_*` methods then load parts of that checkpoint."""
     connector = trainer._checkpoint_connector
     connector.resume_start(path, **trusting(trainer))
-    connector.restore_model()
+    yield connector
     connector._loaded_checkpoint = {}
 
 

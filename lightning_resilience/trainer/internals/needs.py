@@ -18,7 +18,7 @@ _CORE = {
     "_call_lightning_module_hook _call_teardown_hook",
     f"{_CONNECTORS}.data_connector:_DataConnector": "prepare_data",
     f"{_CONNECTORS}.checkpoint_connector:_CheckpointConnector": "_restore_modules_and_callbacks _loaded_checkpoint "
-    "restore_training_state restore_model resume_start resume_end",
+    "restore_training_state restore_model restore_callbacks restore_optimizers_and_schedulers resume_start resume_end",
     f"{_CONNECTORS}.signal_connector:_SignalConnector": "_original_handlers register_signal_handlers",
     f"{_CONNECTORS}.logger_connector:_LoggerConnector": "_callback_metrics _progress_bar_metrics _current_fx "
     "_first_loop_iter log_metrics",
@@ -35,6 +35,7 @@ _CORE = {
     "_on_after_fetch _batches_that_stepped _results on_run_start advance",
     ".loops:_EvaluationLoop": "_store_dataloader_outputs _combined_loader _evaluation_step _max_batches "
     "_is_sequential _last_val_dl_reload_epoch _results",
+    ".loops:_PredictionLoop": "_predict_step",
     ".loops.fetchers": "_DataLoaderIterDataFetcher",
     ".loops.fetchers:_DataFetcher": "_start_profiler _stop_profiler",
     ".utilities.combined_loader:CombinedLoader": "_iterator _mode",

@@ -1,0 +1,50 @@
+"""Finished runs keep their last state until their script has ended by itself."""
+
+import atexit
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+
+from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.store import connect
+from lightning_resilience.launch.invocation import script_ended_well, script_was_stopped
+from lightning_resilience.launch.launcher import Launcher
+from lightning_resilience.runs.run_folder import RunFolder
+
+_TIME_TO_COUNT = timedelta(seconds=3)
+
+
+def tidy_up_at_exit(launcher: Launcher, control: ControlStore) -> None:
+    """At the first call, so that this runs after the exit handlers that decide whether the job has failed."""
+    if not PROCESS.tidies_up:
+        PROCESS.tidies_up, key = True, f"lightning_resilience/{control.store_key('ended-well')}"
+        is_leader = control.rank == control.leader
+        atexit.register(_tidy_up, os.getpid(), launcher, key, control.world_size, is_leader)
+
+
+def _tidy_up(process: int, launcher: Launcher, key: str, world_size: int, is_leader: bool) -> None:
+    if os.getpid() != process or PROCESS.attempt_is_over or script_was_stopped() or not PROCESS.finished_runs:
+        return
+    address, removes = launcher.store_address, is_leader
+    with suppress(OSError, RuntimeError):  # the store has gone with a rank that did not end well
+        if is_leader:
+            forget(PROCESS.finished_runs, removes=False)
+        if launcher.remembers and script_ended_well() is False:  # a restart must still be able to skip them
+            return
+        # Not through a `StoreLink`, since early Python 3.12 starts no thread in an exit handler.
+        if address is not None:
+            removes = connect(*address, _TIME_TO_COUNT).add(key, 1) == world_size
+        if removes:
+            forget(PROCESS.finished_runs, removes=True)
+
+
+def forget(runs: Iterable[str], *, removes: bool) -> None:
+    """The same command is to start them anew."""
+    for folder in map(RunFolder.decode, runs):
+        with suppress(OSError, ValueError):
+            if removes:
+                folder.remove_progress()
+            elif folder.record()["skippable"]:
+                folder.update(skippable=None)

@@ -1,0 +1,220 @@
+"""The state that a script keeps in plain attributes: counters, lists of outputs, generators, a callback's own."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from operator import is_
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from lightning_resilience._util import serialization
+from lightning_resilience._util.console import Warn, trace
+from lightning_resilience.state import values
+from lightning_resilience.state.journal import MOST_HELD, Extent, Journals
+from lightning_resilience.state.loader_states import is_stateful
+from lightning_resilience.state.model_state import CAP_BYTES
+from lightning_resilience.state.object_graph import ObjectGraph, show
+from lightning_resilience.state.restorer import Restorer
+from lightning_resilience.state.source import StateSource
+from lightning_resilience.state.trackers import UNCHANGED, Object, Tracker, Walk, follow
+
+_OFTEN = 3
+
+
+def some(names: Collection[str]) -> str:
+    shown = list(dict.fromkeys(names))
+    return ", ".join(shown[:3]) + f" and {len(shown) - 3} more" * (len(shown) > 3)
+
+
+def catch_up(theirs: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Where another rank's object has so far gone the way of ours, it would have gone on with ours."""
+    for name in before.keys() & theirs.keys() & after.keys():
+        has_journal = b"journal-" in serialization.dumps(after[name])
+        if theirs[name] == before[name] and not has_journal:
+            theirs[name] = before[name] = after[name]
+
+
+class Attributes(StateSource):
+    """Describes only what has changed since `begin`, since a resume's own set-up makes the rest."""
+
+    key = "attributes"
+
+    def __init__(
+        self,
+        graph: ObjectGraph,
+        journals: Journals,
+        device: torch.device,
+        wait_for_device: Callable[[], None],
+        warn: Warn,
+    ) -> None:
+        self.graph, self.journals, self._device = graph, journals, device
+        self._wait_for_device, self._warn = wait_for_device, warn
+        self._trackers: dict[str, Tracker] = {}
+        self._loaders: set[str] = set()
+        self._walks, self._is_probe_due = 0, False
+        self._copies: Counter[str] = Counter()
+        # Most layers hold only settings. One comparison tells that none of those has changed.
+        self._busy: list[str] = []
+        self._quiet: list[dict[str, Any]] = []
+        self._quiet_values: list[Any] | None = None
+        #: The ids of loaders and data sets whose own `load_state_dict` has restored them.
+        self.spared: set[int] = set()
+        #: What a resume has left as the script set it up.
+        self.remark = ""
+
+    def begin(self, roots: Mapping[str, Any]) -> None:
+        """Follow those of `roots` that are new from here on."""
+        self.graph.roots, self._quiet_values = (
+            {**roots, **{name: self.graph.roots[name] for name in self._loaders}},
+            None,
+        )
+        walk = self._walk(is_baseline=True)
+        for name, root in roots.items():
+            if name not in self._trackers or self._trackers[name].value is not root:
+                self._trackers[name] = Object(root, walk, None)
+                self._describe(name, walk)
+
+    def add_loaders(self, roots: Mapping[str, Any]) -> None:
+        """Just after they are built, which a resume will do again."""
+        self.graph.roots |= roots
+        self._loaders, self._quiet_values = {*self._loaders, *roots}, None
+        self._look_at_once(builds_loaders=True)
+
+    def rescan(self) -> None:
+        self._is_probe_due = True
+
+    def capture(self) -> dict[str, Any]:
+        walk = self._walk(wait_for_device=self._wait_for_device if self._is_probe_due else None)
+        self._is_probe_due = False
+        described = self._describe_all(walk)
+        self.advise(walk)
+        return described
+
+    def at_milestone(self) -> tuple[bytes, list[Extent]]:
+        """Between steps, where nothing is staged."""
+        self.journals.capture()
+        return serialization.dumps(self._look_at_once()), self.journals.extents
+
+    def restore(self, state: dict[str, Any], *, own: bool) -> str | None:
+        restorer = Restorer(self.graph, self.journals, self._device, own, self.spared)
+        restorer.restore(self.graph.roots, state)
+        self.remark = ""
+        if restorer.unsavable:
+            flags = f", and so is {some(restorer.held_back)}" * bool(restorer.held_back)
+            self.remark = f"{some(restorer.unsavable)} can't be saved, and is as the script sets it up{flags}."
+        return (
+            f"{some(restorer.not_recorded)} was beyond state_budget, or is another rank's"
+            if restorer.not_recorded
+            else None
+        )
+
+    @property
+    def may_iterate_twice(self) -> bool:
+        """A resume can go on with the first iterator of a plain loader that has no workers."""
+        loaders = (self.graph.roots[name] for name in self._loaders)
+        return any(getattr(loader, "num_workers", 0) or is_stateful(loader) for loader in loaders)
+
+    def remember_order(self) -> Callable[[], None]:
+        """Return a function that puts the samplers and streams back to how they are now."""
+        graph = ObjectGraph(())
+        graph.roots = {name: self.graph.roots[name] for name in self._loaders}
+        data = [getattr(root, "dataset", None) for root in graph.roots.values()]
+        fixed = [found for found in data if isinstance(found, Dataset) and not isinstance(found, IterableDataset)]
+        large = [array for found in data for array in values.arrays_in(found) if array.nbytes > CAP_BYTES]
+        graph.know(self.graph.known | {f"data {index}": found for index, found in enumerate(fixed + large)})
+        described = {name: follow(None, root, Walk(graph, None), (name,))[1] for name, root in graph.roots.items()}
+        return lambda: Restorer(graph, self.journals, self._device, in_place=True).restore(graph.roots, described)
+
+    def _walk(self, **options: Any) -> Walk:
+        self._walks += 1
+        return Walk(self.graph, self.journals, self._walks, **options)
+
+    def _look_at_once(self, **options: Any) -> dict[str, Any]:
+        def after_waiting(_: torch.Tensor) -> None:
+            self._wait_for_device()  # a copy that a stuck device blocks would hold up a save's copies
+
+        with serialization.packing_later(after_waiting):
+            return self._describe_all(self._walk(**options))
+
+    def _describe_all(self, walk: Walk) -> dict[str, Any]:
+        now = list(itertools.chain.from_iterable(map(dict.values, self._quiet)))
+        before = self._quiet_values
+        is_quiet = before is not None and len(now) == len(before) and all(map(is_, now, before))
+        found = {name: self._describe(name, walk) for name in (self._busy if is_quiet else self.graph.roots)}
+        if not is_quiet:
+            quiet = {name for name, description in found.items() if description is UNCHANGED and self._is_quiet(name)}
+            self._busy = [name for name in found if name not in quiet]
+            self._quiet = [vars(self.graph.roots[name]) for name in quiet]
+            self._quiet_values = list(itertools.chain.from_iterable(map(dict.values, self._quiet)))
+        return {name: description for name, description in found.items() if description is not UNCHANGED}
+
+    def _is_quiet(self, name: str) -> bool:
+        tracker = self._trackers.get(name)
+        return name.startswith("model.") and isinstance(tracker, Object) and not tracker.watched
+
+    def _describe(self, name: str, walk: Walk) -> Any:
+        root, tracker = self.graph.roots[name], self._trackers.get(name)
+        try:
+            if tracker is not None and name not in self._loaders:
+                return tracker.describe(root, walk, (name,))
+            self._trackers[name], description = follow(tracker, root, walk, (name,))
+            return description
+        except Exception as error:  # such as a dict that another thread changes; the next walk may do
+            trace("the attributes of %s can't be recorded: %r", name, error)
+            return UNCHANGED if walk.is_baseline else ("large array", False, None)
+
+    def advise(self, walk: Walk) -> None:
+        if walk.left_out:
+            self._warn(
+                f"{some([show(path) for path in walk.left_out])} is too large to record, so a resume may not be exact. "
+                f"Beyond state_budget, {MOST_HELD >> 20} MB are held. Raise it, or list a cache in ignore_attributes.",
+                "attributes left out",
+            )
+        self._copies.update(show(path) for path, size in walk.copied.items() if size > CAP_BYTES)
+        if often := [name for name, count in self._copies.items() if count == _OFTEN]:
+            self._warn(
+                f"{some(often)} changes often and is copied each time, so that it outlives its rank. If a resume does "
+                "not need it, list it in ResilienceCallback(ignore_attributes=...).",
+                "attributes copied",
+            )
+
+
+class AttributesAtMilestones(StateSource):
+    """Hooks and loaders that run again in a resume must find the attributes as they did the first time."""
+
+    key, needs_end_of_step = "attributes at milestones", False
+
+    def __init__(self, attributes: Attributes) -> None:
+        self._attributes = attributes
+        self._recorded: dict[str, tuple[bytes, list[Extent]]] = {}
+        #: While resuming.
+        self.saved: Mapping[str, bytes] | None = None
+        self.iterates_twice = False
+        self._put_back: Callable[[], None] | None = None
+
+    def capture(self) -> dict[str, bytes]:
+        for _, extents in self._recorded.values():
+            for extent in extents:
+                self._attributes.journals.note(*extent)
+        return {name: data for name, (data, _) in self._recorded.items()}
+
+    def reach(self, milestone: str) -> None:
+        if self.saved is not None and milestone in self.saved:
+            if milestone == "iterate" and self._put_back:
+                self._put_back()  # what had not changed by then is in no record
+            self._attributes.restore(serialization.loads(self.saved[milestone]), own=True)
+            if (
+                milestone == "iterate"
+                and self.iterates_twice
+                and not self._put_back
+                and self._attributes.may_iterate_twice
+            ):
+                self._put_back = self._attributes.remember_order()
+        found = self._attributes.at_milestone()  # also where it is not kept, to see what the hooks have set
+        if milestone != "draw":
+            self._recorded[milestone] = found
+
+    def end_resume(self) -> None:
+        self.saved = self._put_back = None

@@ -1,0 +1,87 @@
+"""The job's part in `lightning-resilience rehearse`: a short fit, away from real runs, that notes what it computes."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_resilience._util.serialization import fingerprints
+from lightning_resilience.runs.rehearsal import RehearsalPlan
+from lightning_resilience.state.optimizer_shards import own_state
+from lightning_resilience.state.values import batch_checksum
+from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
+from lightning_resilience.trainer.namespace import Trainer, namespace_of
+
+
+class Rehearsal(LoopListener):
+    """It ends the script with the first fit, since what comes after may write where a real run does."""
+
+    order = Order.CALL
+
+    def __init__(self, trainer: Trainer, plan: RehearsalPlan) -> None:
+        self._trainer, self._plan = trainer, plan
+        self._first_step: int | None = None
+        for index, callback in enumerate(trainer.checkpoint_callbacks):
+            vars(callback)["dirpath"] = os.path.join(plan.folder, f"checkpoints-{index}")
+        if trainer.loggers:  # one that takes any call, and writes nothing
+            dummy = namespace_of(trainer).loggers.logger.DummyLogger
+            trainer.loggers = [type("SilentLogger", (dummy,), {"save_dir": plan.folder})()]
+
+    def run_stage(self, call: MethodCall) -> None:
+        if self._trainer.state.fn == "fit":
+            starts = [step for key, step in self._plan.notes().items() if key[0] == "start"]
+            self._first_step = min(starts, default=self._trainer.global_step)
+            self._note(["start"], self._first_step)
+
+    def save_checkpoint(self, call: MethodCall) -> None:
+        path = str(call.args[0] if call.args else call.kwargs["filepath"])
+        call.is_skipped = self._first_step is not None and not path.startswith(
+            self._plan.folder
+        )  # a finder needs its own
+
+    def predict_batch(self, call: MethodCall) -> None:
+        raise SystemExit("A rehearsal runs no predict before its fit, since that may write results.")
+
+    def take_batch(self, call: MethodCall) -> None:
+        if self._trainer.training:
+            self._note([*self._position, "batch"], batch_checksum(call.args[0]))
+
+    def prepare_backward(self, call: MethodCall) -> None:
+        trainer, plan = self._trainer, self._plan
+        self._note([*self._position, "loss"], repr(call.args[0].detach().sum().item()))
+        is_due = self._steps_done == plan.kill_at and trainer.global_rank == trainer.world_size - 1
+        if is_due and ("killed", trainer.global_rank) not in plan.notes():
+            self._note(["killed"], self._position)
+            # A lone rank has no survivor to save it.
+            os.kill(os.getpid(), signal.SIGKILL if trainer.world_size > 1 else signal.SIGTERM)
+
+    @contextmanager
+    def after_batch(self, call: MethodCall) -> Iterator[None]:
+        yield
+        if self._steps_done >= self._plan.steps:
+            self.end_training(call)
+
+    def end_training(self, call: MethodCall) -> None:
+        if self._first_step is None:
+            return
+        model, optimizers = self._trainer.lightning_module, self._trainer.optimizers
+        states = [value for each in optimizers for state in own_state(each).values() for value in state.values()]
+        named = [*model.named_parameters(), *model.named_buffers(), *(("the optimizer's state", s) for s in states)]
+        found: dict[str, list[int]] = {}
+        for name, value in named:
+            local = value.to_local() if hasattr(value, "to_local") else value
+            found.setdefault(name, []).extend(fingerprints([(name, local)]).values())
+        self._note(["end"], {"steps": self._steps_done, "epochs": self._trainer.current_epoch, "tensors": found})
+        raise SystemExit(0)
+
+    def train_batch(self, call: MethodCall) -> None:
+        self._position = ["step", self._steps_done, self._trainer.current_epoch, self._trainer.fit_loop.batch_idx + 1]
+
+    @property
+    def _steps_done(self) -> int:
+        return -1 if self._first_step is None else self._trainer.global_step - self._first_step
+
+    def _note(self, key: list[Any], value: object) -> None:
+        if self._first_step is not None:
+            self._plan.note(self._trainer.global_rank, key, value)
