@@ -18,7 +18,7 @@ WARM_UP, STEPS = 100, 1500
 @functools.cache
 def passes_on(file, line):
     """Our wrappers call Lightning's and the user's code from such lines."""
-    return any(call in linecache.getline(file, line) for call in ("original(", "super()."))
+    return any(call in linecache.getline(file, line) for call in ("original(", "_stock.", "= method("))
 
 
 def owner(frame):

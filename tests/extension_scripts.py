@@ -8,24 +8,22 @@ from lightning_resilience.state.source import StateSource
 from lightning_resilience.trainer.trainer_state import TrainerState
 from tests.harness.toy import Toy, fit, record
 
-_CURRICULUM = {"level": 0}
-
 
 class Curriculum(StateSource):
     key = "curriculum"
 
     def capture(self):
-        return _CURRICULUM["level"]
+        return os.environ.get("LEVEL", "")
 
     def restore(self, state, *, own):
-        _CURRICULUM["level"] = state
+        os.environ["LEVEL"] = state
 
 
 def with_a_new_state():
     class Model(Toy):
         def training_step(self, batch, batch_idx):
-            _CURRICULUM["level"] += 1
-            return self.loss(batch) * _CURRICULUM["level"]
+            os.environ["LEVEL"] = os.environ.get("LEVEL", "") + "x"
+            return self.loss(batch) * len(os.environ["LEVEL"])
 
     def start(state, *args, start=TrainerState.__init__):
         start(state, *args)

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
@@ -111,3 +112,18 @@ def exit_now(status: int) -> NoReturn:
         flusher.start()
         flusher.join(1)
     os._exit(status)
+
+
+class Worker(threading.Thread):
+    """Starts at once. In a process that may have no more threads, its maker does the work instead."""
+
+    def __init__(self, name: str, work: Callable[[], object]) -> None:
+        super().__init__(target=work, name=f"resilience-{name}", daemon=True)
+        try:
+            self.start()
+        except RuntimeError:
+            work()
+
+    def join(self, timeout: float | None = None) -> None:
+        if self.ident is not None:
+            super().join(timeout)

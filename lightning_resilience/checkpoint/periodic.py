@@ -10,6 +10,7 @@ from functools import partial
 
 from lightning_resilience._util.console import say, surviving, trace
 from lightning_resilience._util.memory import tightest_memory
+from lightning_resilience._util.processes import Worker
 from lightning_resilience.checkpoint.emergency import start_sending
 from lightning_resilience.checkpoint.host_copies import HostCopies
 from lightning_resilience.checkpoint.plan import Saver
@@ -190,10 +191,4 @@ class PeriodicCheckpointer:
         start_sending(self._control, self._saver, int(serial), wait=True)
 
     def _in_background(self, work: Callable[[], object]) -> None:
-        work = surviving("saving as a precaution")(work)
-        self._thread = threading.Thread(target=work, name="resilience-save", daemon=True)
-        try:
-            self._thread.start()
-        except RuntimeError:  # the process may have no more threads
-            self._thread = None
-            work()
+        self._thread = Worker("save", surviving("saving as a precaution")(work))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from lightning_resilience._util.console import surviving
+from lightning_resilience._util.processes import Worker
 from lightning_resilience._util.progress import reporting_progress
 from lightning_resilience.comm.control_store import ControlStore
 from lightning_resilience.comm.waiting import polls
@@ -34,9 +35,7 @@ def start_reporting(control: ControlStore, key: str, work: Callable[[], object])
         with reporting_progress(note), surviving("a part of a save"):
             work()
 
-    thread = threading.Thread(target=run, name="resilience-save", daemon=True)
-    thread.start()
-    return thread
+    return Worker("save", run)
 
 
 def polls_while_moving(control: ControlStore, keys: Sequence[str], seconds: float) -> Iterator[float]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from lightning_resilience._compat.torch_private import collectives_started, silence_native_log
 from lightning_resilience._util.console import say, surviving, trace
 from lightning_resilience._util.patches import Patches
-from lightning_resilience._util.processes import exit_now
+from lightning_resilience._util.processes import Worker, exit_now
 from lightning_resilience.checkpoint.emergency import EmergencyCheckpointer, Outcome
 from lightning_resilience.comm import stalls
 from lightning_resilience.comm.waiting import polls, wait_for_other_ranks
@@ -192,9 +192,7 @@ class FailureHandler:
         self._membership.launcher.mend()
 
     def _in_background(self, work: Callable[..., None], cause: object) -> None:
-        thread = threading.Thread(target=work, args=(cause,), name="resilience-handler", daemon=True)
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), Worker("handler", partial(work, cause))]
 
     @surviving("warning of a late rank")
     def _warn(self, soft_timeout: SoftTimeout) -> None:
@@ -265,8 +263,7 @@ class FailureHandler:
         if whole and saved and self._incident_file:
             membership.folder.add_incident(whole := replace(whole, saved=saved), self._incident_file)
         self._status.stop()
-        hook = threading.Thread(target=self._tell_user, args=(whole,), name="resilience-hook", daemon=True)
-        hook.start()  # only now, so that it can't delay the save
+        hook = Worker("hook", partial(self._tell_user, whole))  # only now, so that it can't delay the save
         if not membership.launcher.speaks_last and not self._deliberate:  # our agent sees to it, or its next attempt
             self._secure({finding.responsive[0], finding.responsive[0] if outcome.saver is None else outcome.saver})
         hook.join(_TIME_FOR_HOOK)

@@ -27,6 +27,13 @@ from lightning_resilience.diagnosis.source import syntax_tree
 from lightning_resilience.diagnosis.stacks import is_framework, is_installed
 
 _MOST_ITEMS, _DEEPEST = 20, 3
+VOLATILE = re.compile(
+    r"tmp\w{8}"  # a temporary folder
+    r"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # a UUID
+    r"|(?<![\d.])(\d{10,}(\.\d+)?|\d{6}(\d\d)?(?=[-_T]\d{4})[-_T]\d{4,6}|20\d{6})(?![\de])"  # a time as one number
+    r"|\d+([-_:/ T]\d\d){2,}([.-]\d+)?"  # a time with separators
+    r"|(?<![0-9a-z.])(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8,}(?![0-9a-z])"  # a random id
+)
 _CLOCKS_AND_PORTS = re.compile(r"time|clock|pid|port|elapsed|^(t\d?|start|began|now|tic)$", re.IGNORECASE)
 
 
@@ -66,8 +73,14 @@ def settings_among(variables: Mapping[str, object]) -> dict[str, object]:
     kinds = int | float | str | PurePath | np.number
     found = {name: value for name, value in variables.items() if isinstance(value, kinds) and type(value) is not bool}
     return {
-        name: describe(value) for name, value in found.items() if name[0] != "_" and not _CLOCKS_AND_PORTS.search(name)
+        name: _steadily(describe(value))
+        for name, value in found.items()
+        if name[0] != "_" and not _CLOCKS_AND_PORTS.search(name)
     }
+
+
+def _steadily(value: object) -> object:
+    return VOLATILE.sub("*", str(value)) if isinstance(value, str | float) else value
 
 
 def describe(value: Any, depth: int = 0) -> object:
@@ -96,7 +109,7 @@ def describe(value: Any, depth: int = 0) -> object:
     parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
     named = ((str(name), part) for name, part in itertools.islice(parts.items(), 64))
     found = {
-        name: describe(part, depth + 1)
+        name: _steadily(describe(part, depth + 1))
         for name, part in named
         if name[:1] != "_" and not _CLOCKS_AND_PORTS.search(name)
     }

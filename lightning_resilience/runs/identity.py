@@ -15,18 +15,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_resilience._util.this_process import PROCESS
-from lightning_resilience.runs.call_site import CallSite, settings_among
+from lightning_resilience.runs.call_site import VOLATILE, CallSite, settings_among
 
 _RUN_NAME = re.compile(r"\w[\w.=+-]{0,127}")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
-_VOLATILE = re.compile(
-    r"tmp\w{8}"  # a temporary folder
-    r"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # a UUID
-    r"|(?<![\d.])(\d{10,}(\.\d+)?|\d{6}(\d\d)?(?=[-_T]\d{4})[-_T]\d{4,6}|20\d{6})(?![\de])"  # a time as one number
-    r"|\d+([-_:/ T]\d\d){2,}([.-]\d+)?"  # a time with separators
-    r"|(?<![0-9a-z.])(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8,}(?![0-9a-z])"  # a random id
-)
-
 # Options for the world size and the length of a run, which may change when it is resumed.
 _FREE_OPTION = re.compile(
     r"(?:-{1,2}|\+{0,2})(?:[\w-]+\.)*(?:devices|(?:(?:num|n)[-_]?)?(?:gpus|devices|nodes|epochs)|world[-_]size"
@@ -111,9 +103,9 @@ def identify(
         script = re.sub(r"[^A-Za-z0-9_.]+", "_", Path(command[0]).name.removesuffix(".py"))[:64]
         return f"{script}-{digest([facts, start, which])}"
 
-    loop_values = [*site.loop_values, *([_steady(site.other_loop_values)] if site.other_loop_values else [])]
+    loop_values = [*site.loop_values, *site.other_loop_values]
     attributes = [settings_among(vars(owner)) for owner in (*model.modules(), *others) if hasattr(owner, "__dict__")]
-    particulars, where = digest(_steady([site.particulars, attributes])), [kind, site.lines, loop_values]
+    particulars, where = digest([site.particulars, attributes]), [kind, site.lines, loop_values]
     steady = [where, _steady(facts)]
     return Identity(
         name(loop_values, start),
@@ -128,7 +120,7 @@ def identify(
 
 
 def _steady(facts: object) -> str:
-    return _VOLATILE.sub("*", json.dumps(_stable(facts), sort_keys=True))
+    return VOLATILE.sub("*", json.dumps(_stable(facts), sort_keys=True))
 
 
 def digest(facts: object) -> str:

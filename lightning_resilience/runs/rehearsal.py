@@ -11,7 +11,7 @@ VARIABLE = "LIGHTNING_RESILIENCE_REHEARSAL"
 ADVICE = {
     "data": "Seed what shuffles or augments from the epoch and the rank, never from the clock. For random numbers in "
     "loader workers, pass ResilienceCallback(replay_batches=True).",
-    "computation": "Some state was not saved. Move what lives in a closure, a global or a library's object into an "
+    "computation": "Some state was not saved. Move what lives in an iterator, a file or a library's object into an "
     "attribute of the module or of a callback.",
 }
 

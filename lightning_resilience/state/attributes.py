@@ -73,7 +73,7 @@ class Attributes(StateSource):
         walk = self._walk(is_baseline=True)
         for name, root in roots.items():
             if name not in self._trackers or self._trackers[name].value is not root:
-                self._trackers[name] = Object(root, walk, None)
+                self._trackers[name], self.graph.homes[id(root)] = Object(root, walk, None), (name,)
                 self._describe(name, walk)
 
     def add_loaders(self, roots: Mapping[str, Any]) -> None:
@@ -104,11 +104,8 @@ class Attributes(StateSource):
         if restorer.unsavable:
             flags = f", and so is {some(restorer.held_back)}" * bool(restorer.held_back)
             self.remark = f"{some(restorer.unsavable)} can't be saved, and is as the script sets it up{flags}."
-        return (
-            f"{some(restorer.not_recorded)} was beyond state_budget, or is another rank's"
-            if restorer.not_recorded
-            else None
-        )
+        missing = [f"{some(restorer.not_recorded)} was beyond state_budget, or is another rank's"]
+        return "; ".join(missing * bool(restorer.not_recorded) + restorer.failures[:3]) or None
 
     @property
     def may_iterate_twice(self) -> bool:
@@ -163,7 +160,7 @@ class Attributes(StateSource):
             return description
         except Exception as error:  # such as a dict that another thread changes; the next walk may do
             trace("the attributes of %s can't be recorded: %r", name, error)
-            return UNCHANGED if walk.is_baseline else ("large array", False, None)
+            return UNCHANGED if walk.is_baseline else ("failed", False, repr(error))
 
     def advise(self, walk: Walk) -> None:
         if walk.left_out:

@@ -155,18 +155,31 @@ class Changes:
 
 
 class PendingGradients:
-    """With several optimizers, one may still be accumulating when another's step makes a snapshot."""
+    """Manual optimization may leave gradients that a later step uses: an optimizer's that has yet to step, or any."""
 
     def __init__(self) -> None:
         self._stepped: set[int] = set()
         self._after_last_step: dict[int, object] = {}
+        #: The marks of the gradients that nothing has cleared since their optimizer's last step.
+        self._uncleared: dict[Optimizer, object] = {}
+        self._never_cleared: set[int] = set()
 
     def note_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepped.add(id(optimizer))
+        if optimizer in self._uncleared:
+            self._never_cleared.add(id(optimizer))
+        if (mark := _mark_of_gradient(optimizer)) is not None:
+            self._uncleared[optimizer] = mark
+
+    def before_backward(self) -> None:
+        self._uncleared = {each: mark for each, mark in self._uncleared.items() if mark == _mark_of_gradient(each)}
+
+    def after_backward(self) -> None:
+        self._uncleared = {each: _mark_of_gradient(each) for each in self._uncleared}
 
     def at_snapshot(self, optimizers: Sequence[Optimizer]) -> list[int]:
         """The indices of the optimizers whose gradients have grown in batches since their last step."""
-        pending = []
+        pending = [index for index, optimizer in enumerate(optimizers) if id(optimizer) in self._never_cleared]
         for index, optimizer in enumerate(optimizers if len(optimizers) > 1 else ()):
             gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
             signature = [found.data_ptr() for found in gradients if is_ordinary(found)], write_counts(gradients)
@@ -175,4 +188,10 @@ class PendingGradients:
             elif gradients and signature != self._after_last_step.get(index):
                 pending.append(index)
         self._stepped.clear()
-        return pending
+        return sorted({*pending})
+
+
+def _mark_of_gradient(optimizer: Optimizer) -> object:
+    gradients = (weight.grad for group in optimizer.param_groups for weight in group["params"])
+    first = next((gradient for gradient in gradients if gradient is not None), None)
+    return None if first is None else (id(first), write_count(first))

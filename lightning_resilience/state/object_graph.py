@@ -21,7 +21,7 @@ Path = tuple[Any, ...]
 #: The key under which an object's `state_dict` counts as one of its attributes.
 STATE_DICT = "state_dict()"
 ABSENT: Any = object()
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_resilience")
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
 # Lightning and FSDP set these from outside. The last is drawn anew in each epoch.
 _NOT_THE_SCRIPTS = ("__pl_", "__composable_", "_fsdp", "_is_fsdp", "_flat_param", "_sampler_list")
 _LOADERS_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn")

@@ -1,9 +1,10 @@
 """Makes the script's objects what the descriptions of `trackers.py` say."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Restorer:
     in_place: bool = False
     unsavable: list[str] = field(default_factory=list)
     not_recorded: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
     held_back: list[str] = field(default_factory=list)
     #: For each root, the walks in which something unsavable appeared.
     _set_ups: set[tuple[str, int]] = field(default_factory=set)
@@ -53,6 +55,8 @@ class Restorer:
             self.unsavable.append(show(path))
         except NotRecorded:
             self.not_recorded.append(show(path))
+        except Exception as error:  # the user's `load_state_dict`, or a class that has changed since
+            self.failures.append(f"{show(path)} could not be restored ({error!r})")
         return old
 
     def _make(self, description: Any, old: Any, path: Path) -> Any:
@@ -96,6 +100,12 @@ class Restorer:
                         old.report(report, step)
             case ("stateful", label, state, _) if label_of(old) == label and is_stateful(old):
                 self._load(old, state, path)
+            case ("failed", _, error):
+                self.failures.append(f"the attributes of {show(path)} could not be recorded ({error})")
+            case ("unsavable", None, since):
+                self.failures.append(f"the place of the iterator {show(path)} can't be saved")
+                if not isinstance(old, Iterator):
+                    self._set_ups.add((path[0], since))
             case ("unsavable", label, _) if label_of(old) == label:  # a hook that ran again has made another
                 pass
             case (*_, since):
@@ -140,7 +150,8 @@ class Restorer:
         if is_alike and not self.own and isinstance(old, Sampler):
             return old
         if not is_alike:
-            owner = object.__new__(values.find_class(name, self.graph.is_plain_class))
+            kind = values.find_class(name, self.graph.is_plain_class)
+            owner = kind() if kind is SimpleNamespace else object.__new__(kind)
         else:
             owner = old if self._reuses(old, is_replaced) else copy.copy(old)
         for key, part in parts.items():
@@ -153,7 +164,7 @@ class Restorer:
                 self._flags.append((place, part[2], partial(values.set_attribute, owner, key, part[1])))
             elif (value := (self._attempt if is_alike else self._make)(part, before, place)) is not before:
                 values.set_attribute(owner, key, value)
-        for key in removed:
+        for key in self.graph.attributes(owner, path).keys() - parts.keys() if self.in_place else removed:
             values.attributes_of(owner).pop(key, None)
         return owner
 

@@ -509,7 +509,7 @@ def _kind_of(value: Any, earlier: Tracker | None, walk: Walk, path: Path) -> typ
         return _Trial
     if graph.is_plain(value):
         return Object
-    return _Stateful if is_stateful(value) and not isinstance(value, (type, *values.DATA)) else Tracker
+    return _Stateful if is_stateful(type(value)) and not isinstance(value, values.DATA) else Tracker
 
 
 def follow(earlier: Tracker | None, value: Any, walk: Walk, path: Path) -> tuple[Tracker, Any]:

@@ -34,6 +34,7 @@ from lightning_resilience._util.serialization import (
     unpack_tree,
 )
 from lightning_resilience.diagnosis.stacks import is_framework, is_installed
+from lightning_resilience.state.variables import Variables
 
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 DATA = (Dataset, Sampler, DataLoader)
@@ -254,6 +255,8 @@ def _some_of(parts: Collection[Any]) -> Collection[Any]:
 
 def attributes_of(owner: Any) -> dict[str, Any]:
     """The object's own table, if it has no slots."""
+    if type(owner) is Variables:
+        return owner.read()
     own: dict[str, Any] = getattr(owner, "__dict__", {})
     if not (slots := _slots_of(type(owner))):  # type: ignore[arg-type]
         return own
@@ -268,7 +271,9 @@ def _slots_of(kind: type) -> list[str]:
 
 def set_attribute(owner: Any, name: str, value: object) -> None:
     """Past a `__setattr__` that would refuse it, or register it as something else."""
-    if name in _slots_of(type(owner)):  # type: ignore[arg-type]
+    if type(owner) is Variables:
+        owner.write(name, value)
+    elif name in _slots_of(type(owner)):  # type: ignore[arg-type]
         object.__setattr__(owner, name, value)
     else:
         vars(owner)[name] = value

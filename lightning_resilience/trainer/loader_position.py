@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from lightning_resilience._compat import torch_private
 from lightning_resilience._compat.torch_needs import SKIPPING_BATCHES
-from lightning_resilience._util.console import is_terminal, say
+from lightning_resilience._util.console import is_terminal
 from lightning_resilience._util.patches import Patches
 from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.state import loader_states, rng
@@ -33,7 +33,7 @@ class LoaderPosition:
         #: Why the batches from here on may not be those of an unbroken run.
         self.differences: list[str] = []
         #: Whether the loaders' own `load_state_dict` has done it.
-        self.is_restored = False
+        self.is_restored, self.remark = False, ""
 
     def move(self, loop: LoopState, states: Sequence[Any] | None, expected: int | None, random: StateDict) -> set[int]:
         """`expected` is the checksum of the batch that came next, with that `random` state, if it is known.
@@ -78,7 +78,7 @@ class LoaderPosition:
             trouble = "gives another batch than came before the failure"
         except Exception as error:
             trouble = f"fails ({error!r})"
-        say(f"on rank {self._trainer.global_rank}, restoring the loader {trouble}, so the epoch is replayed.")
+        self.remark = f"restoring the loader {trouble}, so the epoch is replayed."
         self._fetcher.combined_loader.reset()
         for attributes, old in before:  # or it might take the loaded state up again
             attributes.clear()

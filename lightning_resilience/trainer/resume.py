@@ -30,6 +30,7 @@ from lightning_resilience.trainer.trainer_state import TrainerState
 
 # Ranks that were not stopped yet may write for a moment after our save.
 _WRITES_AFTER_SAVE = 5.0
+_MOST_LINES = 5
 
 
 class Resume(LoopListener):
@@ -44,6 +45,7 @@ class Resume(LoopListener):
         self._saved, self._path, self._shown = loader.saved, loader.path, loader.shown
         self._loader, self._check = loader, check
         self._differences: list[str] = []
+        self._remarks: list[str] = []
         self._is_in_mid_epoch, self._no_reset = False, Patches()
 
     def run_fit(self, call: MethodCall) -> None:
@@ -95,6 +97,11 @@ class Resume(LoopListener):
             state.attributes.spared = position.move(loop, loaders.restored_states, expected, local[RandomNumbers.key])
             loaders.restored_states = loaders.restored_states if position.is_restored else None
             self._differences += position.differences
+            self._remarks.append(position.remark)
+            if not isinstance(internals.ddp_comm_state(trainer), torch.distributed.ProcessGroup | None):
+                self._differences.append("the state of DDP's communication hook starts anew")
+            if internals.validates_by_time(trainer):
+                self._differences.append("validation goes by the clock, and so falls on other steps")
         if state.ddp is not None:
             state.ddp.require_forward_param_sync = loop["syncs_buffers_next"]
         loaders.milestones.replaying = False
@@ -216,6 +223,12 @@ class Resume(LoopListener):
     def _announce(self) -> None:
         trainer = self._trainer
         self._parts.phases.enter("resume")
+        found: list[Any] = [(self._differences, [*self._remarks, self._state.attributes.remark])] * trainer.world_size
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(found, found[0])
+        self._differences, remarks = (
+            [*dict.fromkeys(line for own in part for line in own)] for part in zip(*found, strict=True)
+        )
         if not trainer.is_global_zero:
             return
         step, differences, notice = (
@@ -226,7 +239,7 @@ class Resume(LoopListener):
         source = f" from {self._shown} (to start afresh, delete that run's folder or pass resume=False)" * (
             not notice.restarted
         )
-        inexact = f", but not exactly: {'; '.join(differences)}" * bool(differences)
+        inexact = f", but not exactly: {'; '.join(differences[: 2 * _MOST_LINES])}" * bool(differences)
         if self._saved.moment == "finished":
             lines = [
                 f"this fit had finished at step {step} before the restart; going on{source or ' from there'}{inexact}."
@@ -238,7 +251,7 @@ class Resume(LoopListener):
                 f"the run's own checkpoint wins over ckpt_path={requested!r}, since this run has got further than "
                 "where it began, and only its own holds each rank's state."
             )
-        say(*lines, *filter(None, [self._state.attributes.remark]))
+        say(*lines, *filter(None, remarks[:_MOST_LINES]))
 
 
 def _classes(layout: OptimizerLayout) -> object:

@@ -12,6 +12,7 @@ from lightning_resilience._util.console import Warn
 from lightning_resilience.state.attributes import Attributes
 from lightning_resilience.state.journal import Journals
 from lightning_resilience.state.object_graph import ObjectGraph, has_attributes_to_follow
+from lightning_resilience.state.variables import Variables
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.namespace import Trainer, lightning_classes, namespace_of
 from lightning_resilience.trainer.parts import CallParts
@@ -19,7 +20,9 @@ from lightning_resilience.watch.device_queue import wait_for_device
 
 
 def overrides(owner: object, base: str, hook: str) -> bool:
-    return getattr(type(owner), hook, None) is not getattr(getattr(namespace_of(owner), base), hook, None)
+    """A mock overrides nothing."""
+    stock = getattr(namespace_of(owner), base) if lightning_classes(owner) else type(owner)
+    return getattr(type(owner), hook, None) is not getattr(stock, hook, None)
 
 
 def find_roots(trainer: Trainer, graph: ObjectGraph) -> dict[str, Any]:
@@ -42,7 +45,8 @@ def find_roots(trainer: Trainer, graph: ObjectGraph) -> dict[str, Any]:
             graph.saving_roots.add(name)
     graph.take_as_own(map(type, [model, *(owner for owner, _ in savers.values())]))
     graph.know(_lightnings_objects(trainer) | modules | roots)
-    return roots
+    # Last, so that what an attribute holds too is at home there.
+    return roots | {"variables": graph.roots.get("variables") or Variables(map(type, roots.values()))}
 
 
 def plain_module_name(name: str) -> str:

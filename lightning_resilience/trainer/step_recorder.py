@@ -50,12 +50,14 @@ class StepRecorder(LoopListener):
 
     def on_before_backward(self) -> None:
         self._state.gradient_order.begin_backward()
+        self._state.gradients.before_backward()
         if self._trainer.world_size > 1 and not (internals.is_accumulating(self._trainer) or self._queue.is_capturing):
             self._recorder.stage_provisional(self._next_serial)
 
     def on_after_backward(self) -> None:
         """The device has the whole backward pass to do, so waiting for what was queued before it costs nothing."""
         self._recorder.finish_provisional()
+        self._state.gradients.after_backward()
 
     @contextmanager
     def prepare_update(self, call: MethodCall) -> Iterator[None]:

@@ -21,7 +21,7 @@ def test_a_job_with_no_survivor_goes_back_to_its_last_periodic_save_exactly(job,
     if options:
         run.run()
     assert (run.results(), run.batches_redone, run.checkpoints) == (unbroken(run), 2, [])
-    assert "resuming at step 8" in run.said and "not exactly" not in run.said
+    assert "resuming at step 8" in run.said and "not exact" not in run.said
 
 
 def test_the_newest_few_are_kept_and_the_last_with_finite_weights(job):

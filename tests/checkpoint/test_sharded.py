@@ -24,7 +24,7 @@ def test_live_ranks_lose_no_step_and_a_dead_one_goes_back_to_its_shard_copy(job,
     run = job(partial(fit_sharded, kind, limit_train_batches=6), ranks=ranks, faults=faults).run()
     assert (run.results(), run.verdicts) == (unbroken(run), [("exception", [1]), ("killed", [0]), ("killed", [1])])
     assert "saved step 3, so no step" in run.said and "saved step 6, so no step" in run.said
-    assert "2 steps are lost" in run.said and "not exactly" not in run.said
+    assert "2 steps are lost" in run.said and "not exact" not in run.said
     assert max(event["value"] for event in run.events("shard", None)) < WEIGHTS
 
 

@@ -137,8 +137,8 @@ def shut_down(status):
     """As Python does, short of unloading the modules, which takes as long as a whole scenario."""
     threading._shutdown()
     atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        stream.closed or stream.flush()
     os._exit(status)
 
 

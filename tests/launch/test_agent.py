@@ -143,7 +143,7 @@ def test_the_same_command_gets_the_seeds_of_the_run_that_it_resumes(job):
     assert [run.run().status for _ in range(3)] == [143, 0, 0]
     stopped, resumed, afresh = (event["value"] for event in run.events("split"))
     assert stopped == resumed != afresh
-    assert "not exactly" not in run.said
+    assert "not exact" not in run.said
 
 
 def test_a_successful_exit_from_the_handler_is_no_failure(job):

@@ -13,7 +13,7 @@ QUICK = {"train_step": 3}
 
 def assert_exact(run, unbroken, *verdicts):
     assert (run.verdicts, run.results(), run.batches_redone) == (list(verdicts), unbroken(run), 0)
-    assert "not exactly" not in run.said and "after the abort" not in run.output
+    assert "not exact" not in run.said and "after the abort" not in run.output
 
 
 def test_a_kill_a_hang_and_an_error_lose_no_step(job, unbroken):
@@ -61,7 +61,7 @@ def test_a_lone_rank_reads_beside_its_stuck_kernel(job, unbroken, step):
     script = partial(scripts.sticks, "on_after_backward", step, model_class=scripts.Plain)
     run = job(script, use="callback", ranks=1, timeouts=QUICK).run()
     assert (run.verdicts, f"saved step {step}, so no step is lost" in run.said) == ([("hang", [0])], True)
-    assert run.run().results() == unbroken(run) and "not exactly" not in run.said
+    assert run.run().results() == unbroken(run) and "not exact" not in run.said
 
 
 def test_a_copy_that_the_update_overtakes_is_discarded_for_the_next_step(job, unbroken):

@@ -30,7 +30,7 @@ def test_an_unfinished_run_resumes_and_ends_as_the_unbroken_one_did(job, kind):
     shutil.copy(train.__file__, run.folder)
     shutil.copytree(STORED / "resilience" / kind, run.folder / "resilience" / kind)
     assert run.run().status == 0
-    assert "resuming at step 11 from" in run.said and "not exactly" not in run.said
+    assert "resuming at step 11 from" in run.said and "not exact" not in run.said
     assert "Incidents: 1 killed, 2 exception" in run.said
     # Another processor may round differently, and on torch 2.8 even an unbroken sharded run ends a little elsewhere.
     tolerance = 3e-3 if kind == "sharded" and torch.__version__ < "2.13" else 1e-4

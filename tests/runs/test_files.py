@@ -81,7 +81,7 @@ def test_a_named_run_warns_of_a_changed_optimizer_and_loads_any_hyperparameter(j
     assert run.checkpoints[0].parent.parent == run.folder / "elsewhere" / "mine"
     run.env["MOMENTUM"] = "0.5"
     assert (run.run().status, run.batches_redone) == (0, 0)
-    assert "optimizer has changed (momentum is now 0.5 and was 0.9), but the run goes on" in run.said
+    assert "settings have changed (momentum is now 0.5 and was 0.9), but the run goes on" in run.said
 
 
 def test_a_restart_overlooks_a_last_checkpoint_that_has_appeared_since(job, unbroken):

@@ -1,12 +1,18 @@
 import functools
+import os
 from argparse import Namespace
 
+import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.runs.call_site import CallSite, find_call_site
+from lightning_resilience.runs.choice import open_run
 from lightning_resilience.runs.identity import identify, without_free_options
+from lightning_resilience.runs.run_folder import RunFolder
+from lightning_resilience.runs.storage import Root
 
 
 def first_call(command=("/a/train.py",), line=1, fold=0, width=2, run_name=None, **settings):
@@ -63,3 +69,38 @@ def test_a_call_site_has_the_simple_values_of_the_loops_around_it():
 )
 def test_only_the_world_size_and_the_length_are_left_out_of_a_runs_identity(command, kept):
     assert without_free_options(command.split()) == kept.split()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.array([3, 5]),
+        np.array(["a", "b"]),
+        [np.arange(3), np.arange(1, 4)],
+        torch.tensor([1.0, 2.0]),
+        [nn.ReLU, nn.GELU],
+        [Namespace(lr=1), Namespace(lr=2)],
+        [list(range(99)), list(range(1, 100))],
+    ],
+)
+def test_loops_over_any_values_name_other_runs_whichever_comes_first(values):
+    def names(order):
+        found = []
+        for value in order:  # noqa: B007
+            PROCESS.calls_alike.clear()
+            site = find_call_site()._replace(particulars=())
+            found.append(identify(["train.py"], "fit", site, nn.Linear(2, 2), {}, None))
+        return [identity.name for identity in found]
+
+    assert len(set(names(values))) == 2 and names(values)[1:] == names(values[1:])
+
+
+def test_a_run_that_an_earlier_release_named_without_its_loop_value_is_resumed(tmp_path):
+    def call(site):
+        PROCESS.calls_alike.clear()
+        return identify(["train.py"], "fit", site, nn.Linear(2, 2), {}, None)
+
+    (earlier := RunFolder(tmp_path / call(CallSite([], [])).name)).update(id="old")
+    folder = open_run(Root(tmp_path, None), call(CallSite([], [], [("site", 3)])), "", None, os.getpid(), resume=True)
+    folder.close()
+    assert folder.path == earlier.path

@@ -25,6 +25,7 @@ SIGNALS = {
     "hang": scripts.HANG,
 }
 FAULTS = [*SIGNALS, "terminate", "two at once", "during a save", "during a recovery"]
+WAYS = ["ddp", "untidy sampler", "untidy stream", "fsdp", "fsdp2"]
 MUST_BE_ZERO = ["hangs", "leftover processes", "unloadable checkpoints", "wrong culprits", "silent differences"]
 # Far above a step's time, but short enough to wait for.
 TIMEOUTS = dict.fromkeys(("train_step", "eval_step", "epoch_end"), 3) | dict.fromkeys(
@@ -49,7 +50,7 @@ class Ordeal:
 
     def __init__(self, server, folder, seed, tally, *, epochs=20, most_faults=12):
         self._random, self._tally, self._seed, self._faults_left = random.Random(seed), tally, seed, most_faults
-        self._way, ranks = self._random.choice(["ddp", "ddp", "fsdp", "fsdp2"]), self._random.randint(2, 4)
+        self._way, ranks = self._random.choice(WAYS), self._random.randint(2, 4)
         script = partial(scripts.victim, self._way, epochs, self._random.choice([None, 4]))
         folder.mkdir()
         self._stock = Job(server, folder / "stock", script, use="stock", ranks=ranks)
@@ -71,7 +72,7 @@ class Ordeal:
             return self._note("hangs", error)
         self._check_culprits()
         self._tally.steps_lost[self._way] += job.batches_redone
-        if "not exactly" in job.said:
+        if "not exact" in job.said:
             self._tally.jobs["announced as not exact"] += 1
             return
         results = job.results()  # without the batches whose rank died between the update and its note of them

@@ -18,6 +18,7 @@ from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.comm.store import connect
 from tests.harness.sharded import fit_sharded
 from tests.harness.toy import FOLDER, RANK, At, fit, make_trainer, pl, record
+from tests.trainer.habit_scripts import untidy
 
 
 def dawdles(seed):
@@ -116,4 +117,7 @@ def victim(way, epochs, cadence):
     signal.signal(HANG, _hang)
     record("launched")
     arguments = {"max_epochs": epochs, "callbacks": [DiesWhileSaving()], "callback": {"every_n_train_steps": cadence}}
-    fit(**arguments) if way == "ddp" else fit_sharded(way, **arguments)
+    if way.startswith("untidy"):
+        untidy(way.removeprefix("untidy "), **arguments)
+    else:
+        fit(**arguments) if way == "ddp" else fit_sharded(way, **arguments)

@@ -4,6 +4,7 @@ import torch
 import torchmetrics
 from torch import nn
 
+from lightning_resilience._util import serialization
 from lightning_resilience.comm.node import Node
 from lightning_resilience.state.changes import Changes
 from lightning_resilience.state.gate import UpdateGate
@@ -61,13 +62,11 @@ def test_an_update_waits_for_a_save_and_a_save_never_sees_an_update():
 def test_a_half_written_slot_is_ignored_and_the_one_before_is_kept(tmp_path):
     slots = Slots(Node(tmp_path, {}), 0)
     for serial in (3, 6, 9):
-        slots.write("snapshot", serial, f"state {serial}".encode())
+        slots.write("snapshot", serial, serialization.dumps({"serial": serial}))
     slots.close()
-    assert [slot and slot.state for slot in (slots.read(0, serial) for serial in (3, 6, 9))] == [
-        None,
-        b"state 6",
-        b"state 9",
-    ]
+    assert [
+        slot and serialization.loads(slot.state)["serial"] for slot in (slots.read(0, serial) for serial in (3, 6, 9))
+    ] == [None, 6, 9]
     newest = tmp_path / "snapshot-1.0"
     newest.write_bytes(newest.read_bytes()[:-1] + b"x")
     assert slots.read(0, 9) is None

@@ -21,7 +21,7 @@ def test_the_epoch_ends_with_the_shortest_and_resumes_exactly(job, unbroken, loa
     script = partial(scripts.uneven, loader, accumulate_grad_batches=2, val_check_interval=interval)
     run = job(script, ranks=3, faults=[fault("kill", 0, 4)]).run()
     assert (run.verdicts, run.results()) == ([("killed", [0])], unbroken(run))
-    assert report in run.said and "not exactly" not in run.said
+    assert report in run.said and "not exact" not in run.said
 
 
 def test_the_callback_alone_does_it_too_and_says_so_once(job):
@@ -52,7 +52,7 @@ def test_join_uses_every_sample_and_averages_over_the_ranks_with_data(job, kind,
         assert [results["batch", rank, f"1/{i}"] for i in range(7)] == [[4, 4]] * count + [[0, 0]] * (7 - count)
         assert [results["epoch", rank, e] for e in range(3)] == pytest.approx([run.events("mean")[0]["value"]] * 3)
         assert sum(kind == "validated" and r == rank for kind, r, _ in results) == 6
-    assert "add no gradient" in run.said and "not exactly" not in run.said
+    assert "add no gradient" in run.said and "not exact" not in run.said
 
 
 @pytest.mark.parametrize(

@@ -364,3 +364,22 @@ def changes_after_a_restart():
 
 def learning_rate_finder():
     fit(callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=6, update_attr=False)])
+
+
+def never_clears_its_gradients():
+    class Model(Toy):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+
+    fit(Model)
+
+
+def has_a_communication_hook():
+    def count_and_reduce(state, bucket):
+        state["calls"] += 1
+        return torch.distributed.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook(None, bucket)
+
+    fit(ddp={"ddp_comm_state": {"calls": 0}, "ddp_comm_hook": count_and_reduce})

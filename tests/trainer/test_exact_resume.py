@@ -14,7 +14,7 @@ def assert_exact(run, unbroken, redone=0):
     assert run.attempts > 1
     assert run.results() == unbroken(run)
     assert run.batches_redone <= redone
-    assert "not exactly" not in run.said
+    assert "not exact" not in run.said
 
 
 @pytest.mark.parametrize("use", ["strategy", "callback"])
@@ -131,7 +131,7 @@ def test_large_optimizer_shards_are_saved_from_live_ranks_or_else_from_the_last_
     run = job(script, launcher="hosts", hosts=[0, 1], use="callback", faults=[fault("raise", 1, 8)])
     run = job(script, faults=[fault(kind, 1, 8)]) if kind == "kill" else run.run()
     assert run.run().results() == unbroken(run)
-    assert saved in run.said and "not exactly" not in run.said
+    assert saved in run.said and "not exact" not in run.said
 
 
 def test_a_failure_inside_an_accumulation_window_goes_back_to_its_start(job, unbroken):
@@ -176,6 +176,8 @@ def test_a_users_checkpoint_is_the_start_and_ours_wins_after_a_restart(job, unbr
     [
         (scripts.shuffles_with_the_models_numbers, "the loader draws from the same random numbers as the model"),
         (scripts.builds_gradients_up, "the gradients that optimizer 1 had built up are lost"),
+        (scripts.never_clears_its_gradients, "the gradients that optimizer 0 had built up are lost"),
+        (scripts.has_a_communication_hook, "the state of DDP's communication hook starts anew"),
         (scripts.prunes, "the model's parameters are not those that were saved"),
     ],
 )

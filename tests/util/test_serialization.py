@@ -4,6 +4,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lightning_resilience._util import serialization
 
@@ -64,3 +66,24 @@ def test_a_loaders_state_survives_as_plain_data():
     assert repr(
         serialization.unpack_tree(serialization.loads(serialization.dumps(serialization.pack_tree(state))))
     ) == repr(state)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool]),
+    st.sampled_from([1, 3, 32, 64, 1024, 2**16]),
+    st.sampled_from([1, 2, 64]),
+    st.data(),
+)
+def test_a_fingerprint_sees_any_run_of_values_change(dtype, length, value, data):
+    start = data.draw(st.integers(0, length - 1))
+    (changed := torch.zeros(length, dtype=dtype))[start : data.draw(st.integers(start + 1, length))] = value
+    tensors = [torch.zeros_like(changed), changed, changed.clone(), changed.roll(1)]
+    zeros, first, same, moved = serialization.fingerprints(enumerate(tensors)).values()
+    assert zeros != first == same and (first == moved) == torch.equal(changed, changed.roll(1))
+
+
+@pytest.mark.parametrize("length", [2**power for power in range(22)])
+def test_zeros_ones_and_minus_ones_have_different_fingerprints(length):
+    tensors = [torch.full((length,), value) for value in (0.0, 1.0, -1.0)]
+    assert len(set(serialization.fingerprints(enumerate(tensors)).values())) == 3

@@ -181,9 +181,13 @@ def allowing_empty_loaders(trainer: Trainer) -> AbstractContextManager[None]:
     return temporarily(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
 
 
+def validates_by_time(trainer: Trainer) -> bool:
+    return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
 def agree_on_validation_by_time(trainer: Trainer, agree: Callable[[bool], bool], patches: Patches) -> None:
     """Each rank would decide by its own clock."""
-    if getattr(trainer, "_val_check_time_interval", None) is not None:
+    if validates_by_time(trainer):
         patches.around(
             trainer.fit_loop.epoch_loop, "_should_check_val_fx", lambda decide, fetcher: agree(decide(fetcher))
         )

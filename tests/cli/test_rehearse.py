@@ -1,0 +1,58 @@
+import sys
+from functools import partial
+
+import pytest
+
+from lightning_resilience.cli.main import main
+from lightning_resilience.cli.rehearse import compare
+from tests.trainer import habit_scripts as scripts
+
+
+@pytest.fixture
+def rehearse(job, monkeypatch, capsys):
+    def run(script, **options):
+        made = job(script, **options)
+        monkeypatch.chdir(made.folder)
+        for name, value in made.environment().items():
+            monkeypatch.setenv(name, value)
+        status = main(["rehearse", "--steps", "14", "--", sys.executable, "train.py"])
+        monkeypatch.undo()
+        return made, status, capsys.readouterr().out
+
+    return run
+
+
+def test_a_script_that_resumes_exactly_agrees_and_no_real_run_is_touched(rehearse):
+    script = partial(scripts.untidy, logger=True, enable_checkpointing=True)
+    run, status, output = rehearse(script)
+    assert (status, "died of SIGKILL" in output, "agree bit for bit over 14 steps" in output) == (0, True, True)
+    assert not [*run.folder.glob("**/*.ckpt"), *run.folder.glob("resilience"), *run.folder.glob("lightning_logs")]
+    assert not run.events("done")
+
+
+@pytest.mark.long
+def test_one_that_does_not_is_told_from_which_step_on(rehearse):
+    _, status, output = rehearse(scripts.counts_where_nothing_sees_it, use="callback", ranks=1)
+    assert status == 1 and "The runs differ from step 9 on, in the loss of rank 0" in output
+
+
+def test_a_command_without_the_plugin_is_an_error(capsys):
+    assert main(["rehearse", "--", sys.executable, "-c", "print('hello')"]) == 2
+    assert (
+        "ran no fit with ResilientDDP or ResilienceCallback. It ended with status 0, after:\nhello"
+        in capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ({("step", 1, 0, 1, "batch", 0): 9}, "before the failure, so no two runs agree"),
+        ({("step", 2, 0, 2, "batch", 0): 9}, "from step 2 on, in the batch of rank 0"),
+        ({("end", 0): {"tensors": {"bias": [2]}}}, "at the end these differ: bias"),
+    ],
+)
+def test_what_differs_is_named(change, phrase):
+    unbroken = {("step", step, 0, step, "batch", 0): 1 for step in range(3)} | {("end", 0): {"tensors": {"bias": [1]}}}
+    agrees, lines = compare(unbroken, unbroken | {("killed", 0): ["step", 2, 0, 2]} | change)
+    assert not agrees and phrase in " ".join(lines)

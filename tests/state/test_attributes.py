@@ -1,0 +1,261 @@
+"""Whatever training does to a script's objects, a second set of them is brought to the same state."""
+
+import collections
+import copy
+import dataclasses
+import datetime
+import enum
+import io
+import itertools
+import pathlib
+import random
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from lightning_resilience._util import serialization
+from lightning_resilience._util.console import Warn
+from lightning_resilience.comm.node import Node
+from lightning_resilience.state.attributes import Attributes
+from lightning_resilience.state.journal import DEFAULT_BUDGET, Journals
+from lightning_resilience.state.object_graph import ObjectGraph
+from lightning_resilience.state.slots import Slots
+
+Pair = collections.namedtuple("Pair", "left right")
+Stage = enum.Enum("Stage", "WARM COLD")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+class Owner:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+class Rank:
+    """Records an object as a rank does, and restores another from what a checkpoint would hold."""
+
+    def __init__(self, folder, owner, budget=DEFAULT_BUDGET, ignored=()):
+        self.owner, self.slots, self.steps = owner, Slots(Node(folder, {}), 0), 0
+        self.attributes = self.follow(owner, budget, ignored)
+
+    @staticmethod
+    def follow(owner, budget=DEFAULT_BUDGET, ignored=()):
+        attributes = Attributes(ObjectGraph(ignored), Journals(budget), torch.device("cpu"), int, Warn(speaks=True))
+        attributes.begin({"model": owner})
+        return attributes
+
+    def step(self, *, probes=False):
+        journals, self.steps = self.attributes.journals, self.steps + 1
+        if probes:
+            self.attributes.rescan()
+        self.data = serialization.dumps({"journals": journals.capture(), "attributes": self.attributes.capture()})
+        self.slots.write("snapshot", self.steps, self.data, extents=journals.extents)
+
+    def restore(self, owner, *, is_alive=False):
+        if is_alive:
+            self.slots.complete(self.steps)
+        state, attributes = serialization.loads(self.slots.read(0, self.steps).state), self.follow(owner)
+        attributes.journals.load(state)
+        self.reason, self.remark = attributes.restore(state["attributes"], own=True), attributes.remark
+        return owner
+
+
+def plain(value):
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return type(value), str(value.dtype), value.tolist()
+    if isinstance(value, dict):
+        return type(value), [(key, plain(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple | collections.deque):
+        return type(value), getattr(value, "maxlen", None), list(map(plain, value))
+    if isinstance(value, Owner | types.SimpleNamespace):
+        return type(value), {name: plain(item) for name, item in vars(value).items()}
+    return type(value), value
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(1, 2.5, "a", b"b", None, True, 1j, (1, ("a", None)), range(3), {1, 2}, frozenset("ab"), Stage.COLD),
+        *(pathlib.Path("a/b"), datetime.datetime(2030, 1, 2), datetime.timedelta(1, 2), torch.float16, np.int8(3)),
+        *(torch.ones(2, 3).bfloat16(), torch.zeros(30_000), np.arange(4.0), np.zeros(30_000), Slotted(3)),
+        *(Pair([1], torch.ones(1)), collections.deque([1, 2], 5), collections.Counter("aab"), {(1, 2): [{}]}),
+        *(collections.OrderedDict(b=1, a=2), collections.defaultdict(list, a=[1]), Owner(inner=Owner(count=1))),
+        *(types.SimpleNamespace(a=[1]), list(range(999)), {n: [n] for n in range(999)}, list(np.arange(999))),
+        [{"loss": torch.tensor(float(n))} for n in range(600)],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_that_appears_in_training_comes_back(tmp_path, value):
+    rank = Rank(tmp_path, Owner())
+    rank.owner.value = value
+    rank.step()
+    assert (plain(rank.restore(Owner()).value), rank.reason, rank.remark) == (plain(value), None, "")
+
+
+EDITS = {
+    "append": lambda o, n: o.items.append(n),
+    "append a tensor": lambda o, n: o.items.append(torch.tensor([float(n)])),
+    "extend": lambda o, n: o.items.extend(range(n, n + 40)),
+    "pop the first": lambda o, n: o.items and o.items.pop(0),
+    "pop": lambda o, n: o.items and o.items.pop(),
+    "set": lambda o, n: o.items and o.items.__setitem__(n % len(o.items), -n),
+    "shuffle": lambda o, n: random.Random(n).shuffle(o.items),
+    "clear": lambda o, n: o.items.clear(),
+    "replace": lambda o, n: setattr(o, "items", [n] * (n % 50)),
+    "slide": lambda o, n: o.window.extend(range(n, n + n % 30)),
+    "set keys": lambda o, n: o.table.update(dict.fromkeys(range(n % 40, n % 90), n)),
+    "drop a key": lambda o, n: o.table.pop(n % 90, None),
+    "grow a group": lambda o, n: o.groups[n % 40].append(n),
+    "count": lambda o, n: setattr(o.inner, "count", n % 3),
+    "delete": lambda o, n: vars(o.inner).pop("count", None),
+    "write": lambda o, n: o.small.data.__setitem__(n % 4, n),
+    "write to a large tensor": lambda o, n: o.large.__setitem__(n, n),
+    "swap": lambda o, n: vars(o).update(small=o.other, other=o.small),
+}
+
+
+def script_objects():
+    tensors = {"small": torch.zeros(4), "other": torch.ones(4), "large": torch.zeros(17_000)}
+    containers = {"items": [], "window": collections.deque(maxlen=40), "table": {}, "groups": [[] for _ in range(40)]}
+    return Owner(inner=Owner(count=0), **tensors, **containers)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.lists(st.lists(st.tuples(st.sampled_from(list(EDITS)), st.integers(0, 999)), max_size=3), min_size=1))
+def test_any_history_of_changes_is_restored(tmp_path_factory, steps):
+    rank = Rank(tmp_path_factory.mktemp("rank"), script_objects())
+    for edits in steps:
+        for name, number in edits:
+            EDITS[name](rank.owner, number)
+        rank.step()
+    assert plain(rank.restore(script_objects())) == plain(rank.owner)
+    rank.slots.close()
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: random.Random(1), random.Random.random),
+        (lambda: np.random.default_rng(1), np.random.Generator.random),
+        (lambda: np.random.Generator(np.random.MT19937(1)), np.random.Generator.random),
+        (lambda: np.random.RandomState(1), np.random.RandomState.randn),
+        (lambda: torch.Generator().manual_seed(1), lambda generator: torch.rand(1, generator=generator)),
+        (itertools.count, next),
+    ],
+)
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_generator_goes_on_where_it_was(tmp_path, make, draw, is_lazy):
+    rank = Rank(tmp_path, Owner(source=None if is_lazy else make()))
+    rank.owner.source = rank.owner.source or make()
+    draw(rank.owner.source), rank.step()
+    assert draw(rank.restore(Owner(source=None if is_lazy else make())).source) == draw(rank.owner.source)
+
+
+def test_what_has_not_changed_is_not_recorded(tmp_path):
+    rank = Rank(tmp_path, Owner(paths=[str(n) for n in range(100_000)], data=np.zeros(10**6), lock=threading.Lock()))
+    rank.step(probes=True), rank.step()
+    assert serialization.loads(rank.data) == {"journals": {}, "attributes": {}}
+
+
+def test_a_list_is_written_by_its_new_entries_and_its_file_goes_once_it_is_cleared(tmp_path):
+    rank, sizes = Rank(tmp_path, Owner(outputs=[])), []
+    for _ in range(300):
+        rank.owner.outputs.append(torch.zeros(250)), rank.step()
+        sizes.append(sum(path.stat().st_size for path in tmp_path.glob("journal-*")))
+    assert len(rank.data) < 300 and {later - earlier for earlier, later in itertools.pairwise(sizes[40:])} < {
+        *range(1000, 1200)
+    }
+    rank.owner.outputs.clear(), rank.step(), rank.step()
+    assert sum(path.stat().st_size for path in tmp_path.glob("journal-*")) < 1000
+
+
+def test_changes_that_only_a_probe_finds_are_followed_from_then_on(tmp_path):
+    def make():
+        return Owner(scores=np.zeros(100_000), losses=[0.0] * 10_000, lists=[[] for _ in range(1000)])
+
+    rank = Rank(tmp_path, make())
+    for step in range(1, 6):
+        rank.step(probes=step < 3)
+        rank.owner.scores[step], rank.owner.losses[step] = step, float(step)
+        rank.owner.lists[500 + step].append(step)
+    rank.step()
+    assert plain(rank.restore(make())) == plain(rank.owner)
+
+
+def test_shared_objects_stay_shared_and_others_stay_apart(tmp_path):
+    def make():
+        stages, first = [Owner(seen=0), Owner(seen=0)], torch.zeros(2)
+        return Owner(active=None, stages=stages, first=first, best=first)
+
+    rank = Rank(tmp_path, owner := make())
+    owner.active, owner.best = owner.stages[1], torch.ones(2)
+    owner.active.seen, owner.itself = 5, owner
+    rank.step()
+    restored = rank.restore(make())
+    assert restored.active is restored.stages[1] and restored.itself is restored
+    assert (restored.active.seen, restored.first.sum(), restored.best.sum()) == (5, 0, 2)
+
+
+def test_a_librarys_object_comes_back_by_its_state_dict_and_a_loose_metric_by_its_states(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return Owner(probe=[nn.Linear(2, 2)], metrics={"mean": torchmetrics.MeanMetric()})
+
+    rank = Rank(tmp_path, owner := make())
+    owner.probe[0].bias.data += 1
+    owner.metrics["mean"].update(3.0), rank.step()
+    restored = rank.restore(make())
+    assert (restored.probe[0].bias.tolist(), restored.metrics["mean"].compute()) == (owner.probe[0].bias.tolist(), 3)
+
+
+def test_a_flag_does_not_come_back_without_what_it_guards(tmp_path):
+    def make():
+        return Owner(is_open=False, file=None, helper=None, is_warm=False, count=0)
+
+    rank = Rank(tmp_path, owner := make())
+    vars(owner).update(is_open=True, file=io.StringIO(), helper=Owner(lock=threading.Lock()), count=1), rank.step()
+    vars(owner).update(is_warm=True, count=2), rank.step()
+    assert vars(rank.restore(make())) == vars(make()) | {"is_warm": True, "count": 2}
+    assert rank.remark.startswith("model.file, model.helper can't be saved") and "model.is_open" in rank.remark
+    (again := make()).file, again.helper = io.StringIO(), Owner(lock=threading.Lock())  # by a hook that runs again
+    assert (rank.restore(again).is_open, rank.remark) == (True, "")
+
+
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_what_is_beyond_the_budget_is_saved_if_its_rank_is_alive_and_otherwise_named(tmp_path, is_alive):
+    def make():
+        return Owner(bank=torch.zeros(50_000), outputs=[])
+
+    rank = Rank(tmp_path, owner := make(), budget=100_000)
+    for step in range(50):
+        owner.bank[step] = 1
+        owner.outputs.append(torch.full((1000,), step)), rank.step()
+    expected = plain(copy.deepcopy(owner))
+    owner.bank[50] = 1  # in the step that fails
+    assert (plain(rank.restore(make(), is_alive=is_alive)) == expected) == is_alive
+    assert rank.reason is None if is_alive else rank.reason.startswith("model.bank, model.outputs was beyond")
+
+
+def test_ignored_attributes_are_left_out(tmp_path):
+    rank = Rank(tmp_path, owner := Owner(inner=Owner()), ignored=["cache", "inner.last_*"])
+    owner.cache = owner.inner.cache = owner.inner.last_batch = owner.last_batch = 1
+    rank.step()
+    assert plain(rank.restore(Owner(inner=Owner()))) == plain(Owner(inner=Owner(), last_batch=1))
+
+
+def test_stored_data_can_make_no_object_of_a_library(tmp_path):
+    attributes = Rank.follow(owner := Owner())
+    hostile = ("object", True, ("subprocess", "Popen"), {"pid": 1}, [])
+    attributes.restore({"model": ("object", False, ("", ""), {"child": hostile}, [])}, own=True)
+    assert (vars(owner), attributes.remark[:26]) == ({}, "model.child can't be saved")

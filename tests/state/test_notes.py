@@ -1,0 +1,33 @@
+import math
+
+import pytest
+
+from lightning_resilience.state.notes import Finding, compare
+from lightning_resilience.trainer.resume_check import describe
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "outcome"),
+    [
+        ([(1, 2.0)], [(1, 2.0)], "same loss"),
+        ([(1, 2.0)], [(9, 2.0)], "same loss"),
+        ([(1, math.nan)], [(1, math.nan)], "same loss"),
+        ([(1, 2.0)], [(1, 2.000001)], "rounding"),
+        ([(1, 2.0)], [(1, 2.001)], "computation"),
+        ([(1, 2.0)], [(1, math.nan)], "computation"),
+        ([(1, 2.0)], [(9, 2.000001)], "data"),
+        ([(1, None)], [(1, 2.0)], "same batch"),
+        ([(1, None), (2, None)], [(9, 2.0), (2, 2.0)], "data"),
+        ([(1, 2.0), (2, 3.0)], [(1, 2.000001), (2, 3.1)], "rounding"),
+        ([], [(1, 2.0)], "unchecked"),
+    ],
+)
+def test_what_a_comparison_shows(before, now, outcome):
+    assert compare(dict(enumerate(before)), dict(enumerate(now)), tolerance=2e-6).outcome == outcome
+
+
+def test_the_worst_finding_of_any_rank_is_said():
+    findings = {0: Finding("computation", 0.1), 1: Finding("data", 0.2), 2: Finding("same loss")}
+    assert "is not exact: on rank 1 the data differs" in describe(findings, 7)
+    line = describe({0: Finding("rounding", 3e-7), 1: Finding("unchecked")}, 7)
+    assert "verified up to rounding" in line and "not exact" not in line
