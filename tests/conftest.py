@@ -1,4 +1,5 @@
 import itertools
+from collections import Counter
 
 import pytest
 
@@ -6,6 +7,15 @@ from tests.harness.job import Job, Server
 from tests.harness.s3 import S3
 from tests.harness.traces import traces
 from tests.harness.web import Web
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        cases[item.function] += 1
+        if (marker := item.get_closest_marker("long_after")) and cases[item.function] > marker.args[0]:
+            item.add_marker("long")
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,10 @@
 """Finds the tensors that change outside the optimizer's update, so that a snapshot can copy just those."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -160,22 +162,32 @@ class PendingGradients:
     def __init__(self) -> None:
         self._stepped: set[int] = set()
         self._after_last_step: dict[int, object] = {}
-        #: The marks of the gradients that nothing has cleared since their optimizer's last step.
-        self._uncleared: dict[Optimizer, object] = {}
+        #: A gradient of each optimizer that nothing has cleared since its last step, and its count of writes.
+        self._uncleared: dict[Optimizer, tuple[weakref.ref[torch.Tensor], object]] = {}
         self._never_cleared: set[int] = set()
 
     def note_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepped.add(id(optimizer))
-        if optimizer in self._uncleared:
+        if self._gradient_of_last_step(optimizer) is not None:
             self._never_cleared.add(id(optimizer))
-        if (mark := _mark_of_gradient(optimizer)) is not None:
-            self._uncleared[optimizer] = mark
+        self._remember_gradient(optimizer)
 
     def before_backward(self) -> None:
-        self._uncleared = {each: mark for each, mark in self._uncleared.items() if mark == _mark_of_gradient(each)}
+        for optimizer, (_, writes) in list(self._uncleared.items()):
+            if (gradient := self._gradient_of_last_step(optimizer)) is None or write_count(gradient) != writes:
+                del self._uncleared[optimizer]
 
     def after_backward(self) -> None:
-        self._uncleared = {each: _mark_of_gradient(each) for each in self._uncleared}
+        for optimizer in self._uncleared:
+            self._remember_gradient(optimizer)
+
+    def _remember_gradient(self, optimizer: Optimizer) -> None:
+        if (gradient := _first_gradient(optimizer)) is not None:
+            self._uncleared[optimizer] = weakref.ref(gradient), write_count(gradient)
+
+    def _gradient_of_last_step(self, optimizer: Optimizer) -> torch.Tensor | None:
+        gradient = _first_gradient(optimizer)
+        return gradient if optimizer in self._uncleared and self._uncleared[optimizer][0]() is gradient else None
 
     def at_snapshot(self, optimizers: Sequence[Optimizer]) -> list[int]:
         """The indices of the optimizers whose gradients have grown in batches since their last step."""
@@ -191,7 +203,6 @@ class PendingGradients:
         return sorted({*pending})
 
 
-def _mark_of_gradient(optimizer: Optimizer) -> object:
+def _first_gradient(optimizer: Optimizer) -> torch.Tensor | None:
     gradients = (weight.grad for group in optimizer.param_groups for weight in group["params"])
-    first = next((gradient for gradient in gradients if gradient is not None), None)
-    return None if first is None else (id(first), write_count(first))
+    return next((gradient for gradient in gradients if gradient is not None), None)

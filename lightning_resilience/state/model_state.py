@@ -198,8 +198,10 @@ def apply_to_state_dict(state: RankState, state_dict: StateDict) -> None:
         state_dict[name] = [unpack(entry) for entry in value] if isinstance(value, list) else unpack(value)
 
 
-class Modes:
+class Modes(StateSource):
     """Which weights are frozen and which modules are in eval mode. Hooks set these, and no `state_dict` has them."""
+
+    key, needs_end_of_step = "modes", False
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -217,12 +219,12 @@ class Modes:
             "evaluating": [name for name, module in self._modules.items() if not module.training],
         }
 
-    def restore(self, saved: Mapping[str, Sequence[str]]) -> set[str]:
-        """Return the weights that only one side has, as after pruning."""
+    def restore(self, state: Mapping[str, Sequence[str]], *, own: bool) -> str | None:
         self.rescan()
-        frozen, evaluating = set(saved["frozen"]), set(saved["evaluating"])
-        for name in self._weights.keys() & saved["weights"]:
+        frozen, evaluating = set(state["frozen"]), set(state["evaluating"])
+        for name in self._weights.keys() & state["weights"]:
             self._weights[name].requires_grad_(name not in frozen)
         for name, module in self._modules.items():
             module.training = name not in evaluating
-        return self._weights.keys() ^ saved["weights"]
+        changed = self._weights.keys() ^ state["weights"]  # as after pruning
+        return f"the model's parameters are not those that were saved ({min(changed)})" if changed else None

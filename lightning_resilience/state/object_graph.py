@@ -2,7 +2,10 @@
 
 import dis
 import functools
+import queue
+import threading
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from fnmatch import fnmatchcase
 from types import FunctionType, MethodType
 from typing import Any
@@ -25,7 +28,12 @@ _FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
 # Lightning and FSDP set these from outside. The last is drawn anew in each epoch.
 _NOT_THE_SCRIPTS = ("__pl_", "__composable_", "_fsdp", "_is_fsdp", "_flat_param", "_sampler_list")
 _LOADERS_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn")
+_OF_THREADS = (threading.Thread, threading.Condition, queue.Queue, queue.SimpleQueue, Executor)
 _STORE_ATTR = dis.opmap["STORE_ATTR"]
+
+
+def is_lightnings(kind: type) -> bool:
+    return values.package_of(kind) in _FRAMEWORKS
 
 
 def show(path: Path) -> str:
@@ -37,7 +45,7 @@ def _frameworks_attributes(kind: type) -> frozenset[str]:
     """Those that the code of Lightning's or torch's base classes sets."""
     names = set(vars(nn.Module())) if issubclass(kind, nn.Module) else set()
     for base in kind.__mro__:
-        if base is DataLoader or (values.package_of(base) in _FRAMEWORKS and not issubclass(kind, values.DATA)):
+        if base is DataLoader or (is_lightnings(base) and not issubclass(kind, values.DATA)):
             for member in vars(base).values():
                 function = getattr(member, "fset", None) or getattr(member, "__wrapped__", member)
                 if isinstance(function, FunctionType):
@@ -91,7 +99,11 @@ class ObjectGraph:
             if is_stateful(value):  # a library's own `state_dict` knows better
                 return isinstance(value, DataLoader)
             self._data_packages |= {values.package_of(type(value))} - {*_FRAMEWORKS, "torch"}
-        return self.is_plain_class(type(value)) and not isinstance(value, type)
+        if not self.is_plain_class(type(value)) or isinstance(value, type):
+            return False
+        # Its counters describe the work of another thread, for which a resumed script would wait in vain.
+        is_service = any(isinstance(part, _OF_THREADS) for part in values.attributes_of(value).values())
+        return isinstance(value, values.DATA) or not is_service
 
     def _is_own(self, kind: type) -> bool:
         return values.is_users(kind) or values.package_of(kind) in self._own_packages

@@ -149,6 +149,10 @@ class Restorer:
         is_alike = values.name_of(type(old)) == name or len(path) == 1
         if is_alike and not self.own and isinstance(old, Sampler):
             return old
+        if not (is_alike or is_replaced):  # only its changes are known, and the set-up has made something else
+            if self.own:
+                self.failures.append(f"{show(path)} was a {name[1]} when it was saved")
+            return self._present(old)
         if not is_alike:
             kind = values.find_class(name, self.graph.is_plain_class)
             owner = kind() if kind is SimpleNamespace else object.__new__(kind)

@@ -20,7 +20,7 @@ from lightning_resilience.state import values
 from lightning_resilience.state.journal import Journal, Journals, NotRecorded, Reference
 from lightning_resilience.state.loader_states import is_stateful
 from lightning_resilience.state.model_state import CAP_BYTES
-from lightning_resilience.state.object_graph import ABSENT, STATE_DICT, ObjectGraph, Path
+from lightning_resilience.state.object_graph import ABSENT, STATE_DICT, ObjectGraph, Path, is_lightnings
 
 UNCHANGED = ()
 _DEEPEST = 12
@@ -66,7 +66,7 @@ class Tracker:
         return value is self.value
 
     def describe(self, value: Any, walk: Walk, path: Path) -> Any:
-        has_a_place = isinstance(value, Iterator) and not isinstance(value, IOBase)
+        has_a_place = isinstance(value, Iterator) and not (isinstance(value, IOBase) or is_lightnings(type(value)))
         if not (self.is_changed or has_a_place):
             return UNCHANGED
         return "unsavable", None if has_a_place else label_of(value), self.since

@@ -58,6 +58,6 @@ class Variables:
 
 
 def _globals_of(code: CodeType) -> list[str]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
+    names = [step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname]
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return names + [name for found in inner for name in _globals_of(found)]

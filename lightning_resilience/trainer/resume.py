@@ -80,8 +80,8 @@ class Resume(LoopListener):
         loaders.fetch_offset = loop["fetch_offset"]
         if loop.get("optimizers") and _classes(loop["optimizers"]) != _classes(layout_of(trainer)):
             self._differences.append("the optimizers or schedulers are not of the classes that were saved")
-        if changed := state.modes.restore(loop["modes"]):
-            self._differences.append(f"the model's parameters are not those that were saved ({min(changed)})")
+        if difference := state.modes.restore(local.pop(state.modes.key, loop["modes"]), own=own):
+            self._differences.append(difference)
         self._overwrite_lost_attempts_files(since=loop["time"])
         trainer.should_stop = loop["should_stop"]
 

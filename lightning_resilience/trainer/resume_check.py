@@ -72,9 +72,9 @@ class ResumeCheck(LoopListener):
 
     @surviving("noting a batch")
     def take_batch(self, call: MethodCall) -> None:
-        if self._trainer.training:
-            epoch, index = self._position
-            read_ahead = [fetched[0] for fetched in getattr(internals.train_fetcher(self._trainer), "batches", ())]
+        (epoch, index), fetcher = self._position, self._trainer.training and internals.train_fetcher(self._trainer)
+        read_ahead = [fetched[0] for fetched in getattr(fetcher, "batches", ())]
+        if fetcher and fetcher.fetched - len(read_ahead) > index:  # or this rank has run out, and has a stand-in
             self._notes.note_batches(
                 {(epoch, at): batch for at, batch in enumerate([call.args[0], *read_ahead], index)}
             )

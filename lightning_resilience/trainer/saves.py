@@ -1,5 +1,6 @@
 """Gives the two checkpointers a way to save this Trainer, and tells them when a healthy fit calls for it."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from lightning_resilience.checkpoint.plan import Saver
 from lightning_resilience.checkpoint.rank_states import RankStates
 from lightning_resilience.checkpoint.replica_saver import ReplicaSaver
 from lightning_resilience.checkpoint.schedule import Schedule, estimated_cost
+from lightning_resilience.comm.waiting import wait_for_other_ranks
+from lightning_resilience.diagnosis.stacks import mark
 from lightning_resilience.state.recorder import StateRecorder
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.events import LoopListener, MethodCall, Order
@@ -95,6 +98,7 @@ class Saves(LoopListener):
                 periodic.finish(with_upload=member.folder.url is None)
         self._state.goodput.sum_up()
         if member.keeps_finished and (member.launcher.restarts or member.notice.skip_key):
+            self._wait_until_all_have_trained()
             with phases.within("checkpoint"):
                 self._steps.take("finished")
                 ranks, patience = range(member.control.world_size), phases.deadlines.of("epoch_end").limit
@@ -102,3 +106,15 @@ class Saves(LoopListener):
                 self._parts.gate.leave()
             if outcome.problem and self._trainer.is_global_zero:
                 say(f"the finished training could not be saved ({outcome.problem}), so a restart would repeat it.")
+
+    @mark("teardown")
+    def _wait_until_all_have_trained(self) -> None:
+        """Under the watchdog's eyes, since a rank may be left behind in a collective."""
+        control = self._parts.membership.control
+        control.put(f"trained.{control.rank}", b"1")
+
+        def all_have(_: float) -> bool | None:
+            gives_up = self._parts.watchdog.alarmed or (control.store is not None and control.store.lost)
+            return gives_up or len(control.collect("trained", range(control.world_size))) == control.world_size or None
+
+        wait_for_other_ranks(all_have, math.inf)

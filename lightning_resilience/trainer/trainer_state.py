@@ -89,6 +89,7 @@ class TrainerState:
             self.loaders,
             self.loaders.milestones,
             *filter(None, [getattr(trainer.strategy, "_buffer_syncer", None)]),
+            *[self.modes] * bool(self.shards),  # the stages of a pipeline have modules of their own
             *others,
             loggers,
             attributes,

@@ -17,7 +17,7 @@ from email.utils import formatdate
 import pytest
 
 from lightning_resilience import FetchError, fetch
-from lightning_resilience.artifacts import lease, progress
+from lightning_resilience.artifacts import lease, sink
 
 FETCH = "import sys; from lightning_resilience import fetch; print(fetch(sys.argv[1]))"
 
@@ -203,7 +203,7 @@ def test_a_killed_download_is_taken_over_and_cleaned_up(web, cached_files):
 
 
 def test_a_log_gets_plain_lines(web, capsys, monkeypatch):
-    monkeypatch.setattr(progress, "LINE_INTERVAL", 0)
+    monkeypatch.setattr(sink, "LINE_INTERVAL", 0)
     fetch(web.url)
     lines = capsys.readouterr().err.split("\n")[:-1]
     assert lines[0] == f"[resilience] downloading {web.url}"

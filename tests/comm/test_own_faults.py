@@ -23,6 +23,7 @@ def warnings(run):
 
 
 @pytest.mark.parametrize("name", WRITES)
+@pytest.mark.long_after(2)
 def test_a_write_that_fails_loses_no_step_of_a_later_kill(job, unbroken, name):
     run = job(partial(scripts.train, partial(scripts.refuse_writes, WRITES[name])), faults=[fault("kill", 1, 8)]).run()
     assert (run.results(), run.batches_redone, "not exact" in run.said) == (unbroken(run), 0, False)
@@ -31,10 +32,11 @@ def test_a_write_that_fails_loses_no_step_of_a_later_kill(job, unbroken, name):
 
 
 @pytest.mark.parametrize("pattern", ["/scratch/", "lightning-resilience-"], ids=["shared memory", "and /tmp"])
+@pytest.mark.long_after(1)
 def test_with_its_scratch_folder_full_a_job_obeys_sigterm(job, pattern):
     script = partial(scripts.train, partial(scripts.refuse_writes, pattern))
     run = job(script, ranks=1, use="callback", faults=[fault("preempt", 0, 8)]).run()
-    assert (run.status, len(warnings(run)), "saved step 8" in run.said) == (143, 1, True)
+    assert (run.status, len(warnings(run)), "so no step is lost" in run.said) == (143, 1, True)
 
 
 @pytest.mark.parametrize(("kind", "verdict"), [("kill", "killed"), ("freeze", "hang")])
@@ -52,7 +54,7 @@ def test_each_thread_outlives_a_fault_and_sigterm_still_saves(job, unbroken):
         "runs.run_folder:RunFolder.secure",
     ]
     run = job(partial(scripts.breaks, *names), ranks=1, use="callback", faults=[fault("preempt", 0, 8)], stall=2).run()
-    assert (run.status, "saved step 8" in run.said) == (143, True)
+    assert (run.status, "so no step is lost" in run.said) == (143, True)
     assert len(warnings(run)) == len(set(warnings(run))) >= len(names)
     assert run.run().results() == unbroken(run)
 

@@ -392,6 +392,7 @@ def install():
     dist.ProcessGroup._get_sequence_number_for_group = lambda _: stream.collectives  # NCCL counts as it queues
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # gloo's records would tell how far the device is
     torch.Tensor.cpu = lambda tensor: tensor.to("cpu", copy=place_of(tensor) == "device")
+    torch.Tensor.is_cpu = property(lambda tensor: place_of(tensor) != "device")
     _before(torch.Tensor, "numpy", _refuse_numpy)
     _before(torch.Tensor, "tolist", lambda tensor: place_of(tensor) == "device" and _blocking_copy())
     _before(torch.UntypedStorage, "resize_", lambda storage: _is_device_storage(storage) and stream.wait())

@@ -23,6 +23,7 @@ def test_a_pytorch_lightning_script_survives_without_importing_lightning(job, un
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "fsdp2"])
+@pytest.mark.long_after(1)
 def test_so_does_a_sharded_one(job, unbroken, kind):
     run = job(partial(fit_sharded, kind), old_namespace=True, faults=[fault("kill", 1, 8)]).run()
     assert (run.results(), run.verdicts) == (unbroken(run), KILLED)
@@ -107,6 +108,7 @@ def test_ranks_of_lightnings_other_launchers_save_and_the_same_command_resumes(j
     assert (ours, run.batches_redone) == (theirs, 0)
 
 
+@pytest.mark.long
 def test_a_compiled_model_survives(job, unbroken):
     run = job(scripts.compiled, faults=[fault("kill", 1, 8)]).run()
     assert (run.results(), run.verdicts, run.batches_redone) == (unbroken(run), KILLED, 0)

@@ -17,6 +17,7 @@ def example(job, name, *arguments, **options):
     return job(arguments=[str(EXAMPLES / name), *arguments], **options).run()
 
 
+@pytest.mark.long
 def test_the_digits_survive_a_kill_and_a_hang_with_equal_weights(job):
     stock = example(job, "digits.py", "--out", "out", "--stock", use="stock")
     run = example(job, "digits.py", "--out", "out", "--faults")
@@ -38,6 +39,7 @@ def test_uneven_shards_finish_with_the_shortest_or_the_longest(job):
         assert f"finished at step {steps}" in run.output and "rank 0: 15; rank 1: 13" in run.said
 
 
+@pytest.mark.long
 def test_a_pipelines_slow_first_step_passes_and_a_stage_that_hangs_later_is_named(job):
     clean, run = example(job, "pipeline.py"), example(job, "pipeline.py", "--hang")
     ends = [sorted(line for line in found.output.splitlines() if "ends with" in line) for found in (clean, run)]
@@ -45,6 +47,7 @@ def test_a_pipelines_slow_first_step_passes_and_a_stage_that_hangs_later_is_name
     assert ends[0] == ends[1] and "resuming at step 20." in run.said
 
 
+@pytest.mark.long
 def test_an_error_in_the_set_up_is_the_last_thing_on_the_console(job):
     run = example(job, "error_in_setup.py")
     assert (run.status, run.verdicts) == (1, [("exception", [1])] * 2)

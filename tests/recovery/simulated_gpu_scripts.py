@@ -112,6 +112,24 @@ def fills_a_bank(size):
     fit_on_gpu(model_class=Bank, ddp={"buffer_sync": "never"}, limit_val_batches=0)
 
 
+def keeps_outputs():
+    class Keeps(Toy):
+        def __init__(self, width=16, lr=0.01):
+            super().__init__()
+            self.outputs, self.average = [], 0.0
+
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.outputs.append(loss.detach())
+            self.average = 0.9 * self.average + 0.1 * loss.detach()
+            return loss * (1 + self.average)
+
+        def on_train_end(self):
+            record("done", "outputs", torch.stack(self.outputs).tolist())
+
+    fit_on_gpu(model_class=Keeps, limit_val_batches=0)
+
+
 def prunes_and_goes_on():
     def prune(trainer):
         raise KeyError("pruned")

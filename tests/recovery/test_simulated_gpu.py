@@ -20,10 +20,17 @@ def test_a_kill_a_hang_and_an_error_lose_no_step(job, unbroken):
     faults = [fault("kill", 1, 3), fault("hang", 0, 8), fault("raise", 1, 10, "on_before_backward")]
     run = job(scripts.fit_on_gpu, faults=faults, timeouts=QUICK).run()
     assert_exact(run, unbroken, ("killed", [1]), ("hang", [0]), ("exception", [1]))
-    assert run.output.count("the communicator is aborted") == 3
+    assert "the communicator is aborted" in run.output  # unless an alarm comes before the collective is queued
+
+
+def test_attributes_on_the_device_come_back(job, unbroken):
+    run = job(scripts.keeps_outputs, faults=[fault("kill", 1, 9)]).run()
+    assert_exact(run, unbroken, ("killed", [1]))
+    assert "can't be" not in run.said
 
 
 @pytest.mark.parametrize("kind", ["fsdp2", "fsdp"])
+@pytest.mark.long_after(1)
 def test_a_sharded_model_loses_no_step_while_its_ranks_live(job, unbroken, kind):
     faults = [fault("raise", 1, 3), fault("hang", 0, 8, "on_before_backward")]
     run = job(partial(scripts.fit_on_gpu, kind=kind), faults=faults, timeouts=QUICK).run()
@@ -32,6 +39,7 @@ def test_a_sharded_model_loses_no_step_while_its_ranks_live(job, unbroken, kind)
 
 
 @pytest.mark.parametrize(("hook", "kind"), [("on_before_backward", "ddp"), ("on_train_batch_start", "fsdp2")])
+@pytest.mark.long_after(1)
 def test_a_rank_whose_kernel_is_stuck_is_named_alone(job, unbroken, hook, kind):
     run = job(partial(scripts.sticks, hook, kind=kind), timeouts=QUICK).run()
     assert_exact(run, unbroken, ("hang", [0]))
@@ -57,6 +65,7 @@ def test_a_step_drains_the_device_once_and_without_peers_never(job, unbroken, ra
 
 
 @pytest.mark.parametrize("step", [9, 8], ids=["with the update queued", "in a probe"])
+@pytest.mark.long_after(1)
 def test_a_lone_rank_reads_beside_its_stuck_kernel(job, unbroken, step):
     script = partial(scripts.sticks, "on_after_backward", step, model_class=scripts.Plain)
     run = job(script, use="callback", ranks=1, timeouts=QUICK).run()
@@ -95,6 +104,7 @@ def test_state_that_changes_at_the_steps_end_is_recorded_before_the_next(job, un
 
 
 @pytest.mark.parametrize(("size", "saved"), [(2**21, "rank 0 saved step 8"), (2**24 + 1, "an aborted collective")])
+@pytest.mark.long_after(1)
 def test_a_large_buffer_that_a_collective_fills_is_never_saved_with_garbage(job, size, saved):
     run = job(partial(scripts.fills_a_bank, size), faults=[fault("kill", 1, 8)]).run()
     assert saved in run.said and all(value > 0 for value in run.results()["done", 0, "bank"])

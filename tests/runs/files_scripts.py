@@ -75,10 +75,11 @@ def takes_its_size_from_arguments():
     fit(lambda: Model(options), max_epochs=options.max_epochs)
 
 
-def named_run():
-    class Anything:
-        pass
+class Anything:
+    pass
 
+
+def named_run():
     class Model(Toy):
         def configure_optimizers(self):
             self.hparams.anything = Anything()

@@ -21,6 +21,7 @@ def assert_exact(run, unbroken):
     ("loader", "arguments"),
     [("sampler", {}), ("stream", {}), ("sampler", {"reload_dataloaders_every_n_epochs": 2})],
 )
+@pytest.mark.long_after(1)
 def test_state_in_plain_attributes_comes_back(job, unbroken, loader, arguments):
     run = job(partial(scripts.untidy, loader, **arguments), kills=IN_EACH_PART).run()
     assert_exact(run, unbroken)
@@ -43,6 +44,7 @@ def test_a_sampler_whose_loader_has_workers_shuffles_once(job, unbroken):
         scripts.adds_a_group,
     ],
 )
+@pytest.mark.long_after(3)
 def test_the_restored_state_has_the_last_word(job, unbroken, habit):
     assert_exact(job(partial(scripts.at_each_epochs_start, habit), kills=IN_TWO_EPOCHS[1:]).run(), unbroken)
 
@@ -61,6 +63,7 @@ def test_a_callbacks_state_is_each_ranks_own(job, unbroken):
     ("kind", "budget", "is_exact"),
     [("kill", {}, True), ("raise", {"state_budget": 0}, True), ("kill", {"state_budget": 0}, False)],
 )
+@pytest.mark.long_after(2)
 def test_a_large_buffer_is_saved_if_its_rank_lives_or_the_budget_allows(job, unbroken, kind, budget, is_exact):
     run = job(partial(scripts.has_a_bank, **budget), faults=[fault(kind, 1, 7, "on_before_backward")]).run()
     assert (run.results() == unbroken(run), "not exactly: bank was beyond" not in run.said) == (is_exact, is_exact)

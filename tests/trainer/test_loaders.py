@@ -13,6 +13,7 @@ KILLS += [(0, "on_before_backward", 10)]
 @pytest.mark.parametrize(
     "loader", [scripts.with_workers, scripts.combined, scripts.Shard, scripts.torchdata, scripts.torchdata_streamed]
 )
+@pytest.mark.long_after(2)
 def test_a_loader_goes_to_its_place_without_loading_what_it_skips(job, unbroken, loader):
     run = job(partial(scripts.loads_with, loader), kills=KILLS).run()
     assert (run.results(), run.attempts, run.batches_redone) == (unbroken(run), 5, 0)
@@ -20,9 +21,11 @@ def test_a_loader_goes_to_its_place_without_loading_what_it_skips(job, unbroken,
     assert "replayed" not in run.said
     if loader in (scripts.combined, scripts.torchdata):  # in the last attempt: batches 10 to 18, of 8 samples
         last = [event for event in run.events("loaded") if event["pid"] == run.pid(0)]
-        assert len(last) == 9 * 8 * (2 if loader is scripts.combined else 1)
+        # A restored loader's next batch is looked at first.
+        assert len(last) == 8 * (2 * 9 if loader is scripts.combined else 9 + 1)
 
 
+@pytest.mark.long
 def test_litdata_gets_each_ranks_state(job, unbroken):
     run = job(scripts.streams_with_litdata, kills=KILLS, env={"LITDATA_DISABLE_VERSION_CHECK": "1"}).run()
     assert (run.results(), run.attempts, "not exactly" in run.said) == (unbroken(run), 5, False)
