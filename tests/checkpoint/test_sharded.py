@@ -15,7 +15,7 @@ WEIGHTS = 411  # in the whole model
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [("fsdp", 3), ("fsdp2", 3), ("tensor", 2), ("tensor and fsdp2", 4)])
-@pytest.mark.long_after(2)
+@pytest.mark.long_after(1)
 def test_live_ranks_lose_no_step_and_a_dead_one_goes_back_to_its_shard_copy(job, unbroken, kind, ranks):
     faults = [
         fault("raise", 1, 3, "on_train_batch_start" if "tensor" in kind else "on_before_backward"),
@@ -53,6 +53,7 @@ def test_callbacks_shards_later_groups_and_tensors_outside_the_model_come_back(j
     assert (run.results(), run.batches_redone, run.attempts) == (unbroken(run), 0, 3)
 
 
+@pytest.mark.long
 def test_shard_copies_are_frequent(job, unbroken):
     run = job(scripts.pauses, faults=[fault("kill", 1, 5)], timed_saves=True).run()
     assert (run.results(), run.batches_redone < 5) == (unbroken(run), True)
@@ -74,6 +75,7 @@ def test_a_checkpoint_consolidates_and_loads_into_another_world_size(job, kind, 
     torch.testing.assert_close(torch.load(run.folder / "whole-2.pt"), whole, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_damaged_shard_is_found_by_the_host_that_checks_it_and_s3_holds_folders(job, unbroken, s3):
     script = scripts.saves_every_four_steps
     run = job(script, use="callback", launcher="hosts", hosts=[0, 1], faults=[fault("raise", 1, 9)]).run()

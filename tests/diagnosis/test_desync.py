@@ -26,7 +26,7 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize(("mistake", "culprits", "remedy"), MISTAKES)
-@pytest.mark.long_after(7)
+@pytest.mark.long_after(5)
 def test_a_mistake_is_named_with_its_rank_line_and_remedy(job, mistake, culprits, remedy):
     run = job(partial(scripts.makes_a_mistake, mistake), max_restarts=0).run()
     (incident,) = run.incidents

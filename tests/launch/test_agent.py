@@ -81,6 +81,7 @@ def test_an_error_that_every_rank_raises_once_is_survived(job, unbroken):
         (scripts.exits_in_a_step, 5, 1),
     ],
 )
+@pytest.mark.long_after(2)
 def test_an_error_outside_a_trainer_call_or_a_deliberate_exit_restarts_nothing(job, script, status, attempts):
     run = job(script).run()
     assert (run.status, run.attempts, run.incidents) == (status, attempts, [])

@@ -47,6 +47,7 @@ def test_a_rank_whose_kernel_is_stuck_is_named_alone(job, unbroken, hook, kind):
     assert kind != "ddp" or "rank 1 saved step 8" in run.said
 
 
+@pytest.mark.long
 def test_so_is_one_whose_kernel_sticks_in_the_backward_pass(job, unbroken):
     assert_exact(job(scripts.sticks_in_backward, ranks=3, timeouts=QUICK).run(), unbroken, ("hang", [2]))
 
@@ -58,6 +59,7 @@ def test_a_rank_whose_context_is_broken_speaks_and_leaves_the_save_to_a_peer(job
 
 
 @pytest.mark.parametrize(("ranks", "drains"), [(2, 1), (1, 0)])
+@pytest.mark.long_after(1)
 def test_a_step_drains_the_device_once_and_without_peers_never(job, unbroken, ranks, drains):
     run = job(scripts.counts_drains, use="callback", ranks=ranks).run()
     counts = [event["value"] for event in run.events("drains")]

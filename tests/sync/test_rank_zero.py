@@ -101,6 +101,7 @@ def test_ranks_at_different_barriers_all_get_both_names(job):
     assert run.status == 0
 
 
+@pytest.mark.long
 def test_a_barrier_in_a_loop_holds_each_time_grows_nothing_and_works_after_a_restart(job):
     run = job(scripts.loops_over_a_barrier, launcher="torchrun").run()
     assert (run.status, run.verdicts) == (0, [("killed", [1])])

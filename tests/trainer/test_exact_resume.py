@@ -53,7 +53,7 @@ def test_a_kill_in_the_middle_of_a_shuffled_epoch(job, unbroken, ranks, victim):
         (18, "on_train_end"),
     ],
 )
-@pytest.mark.long_after(4)
+@pytest.mark.long_after(3)
 def test_a_kill_at_each_point_of_the_loop(job, unbroken, step, hook):
     run = job(ranks=3, faults=[fault("kill", 0, step, hook)]).run()
     expected = unbroken(run)
@@ -63,6 +63,7 @@ def test_a_kill_at_each_point_of_the_loop(job, unbroken, step, hook):
     assert run.verdicts == [("killed", [0])]
 
 
+@pytest.mark.long
 def test_several_failures_of_different_kinds_in_one_run(job, unbroken):
     faults = [
         fault("raise", 1, 3),
@@ -110,7 +111,7 @@ SCRIPTS = [
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-@pytest.mark.long_after(6)
+@pytest.mark.long_after(4)
 def test_scripts_survive_a_kill_at_each_place_in_an_epoch(job, unbroken, script):
     if script is scripts.weight_averaging and version("lightning").startswith("2.5."):
         pytest.skip("that callback came with Lightning 2.6")

@@ -94,6 +94,7 @@ def test_a_lone_ranks_resume_from_a_periodic_save_is_checked_too(job):
 
 
 @pytest.mark.parametrize(("how", "trouble"), [("fails", "fails (IndexError"), ("does nothing", "gives another batch")])
+@pytest.mark.long_after(1)
 def test_a_loader_whose_restore_does_not_work_is_replayed(job, unbroken, how, trouble):
     script = partial(scripts.loads_with, partial(scripts.with_a_restore_that, how))
     run = job(script, kills=IN_TWO_EPOCHS).run()
@@ -104,6 +105,7 @@ def test_a_loader_whose_restore_does_not_work_is_replayed(job, unbroken, how, tr
 @pytest.mark.parametrize(
     "loader", [scripts.web_data_set, partial(scripts.hugging_face_stream, stateful=True), scripts.hugging_face_stream]
 )
+@pytest.mark.long_after(1)
 def test_streams_of_other_libraries_resume_exactly(job, unbroken, loader):
     run = job(partial(scripts.loads_with, loader), kills=IN_TWO_EPOCHS, env={"HF_HUB_OFFLINE": "1"}).run()
     assert_exact(run, unbroken)
