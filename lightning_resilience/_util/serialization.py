@@ -104,11 +104,14 @@ packing_later = partial(setting, _pack_later)
 def pack(tensor: torch.Tensor) -> Packed:
     if (note := _pack_later.get()) and (later := note(tensor)) is not None:
         return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), later
+    return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), bytes_of(tensor)
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
     try:
-        contents = tensor.numpy()
+        return tensor.numpy().tobytes()
     except (TypeError, RuntimeError):  # on a GPU, with a gradient, or of a type that NumPy lacks
-        contents = reinterpret(tensor.cpu(), torch.uint8).numpy()
-    return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), contents.tobytes()
+        return reinterpret(tensor.cpu(), torch.uint8).numpy().tobytes()
 
 
 def unpack(packed: Packed) -> torch.Tensor:

@@ -26,10 +26,10 @@ from lightning_resilience._compat.torch_private import write_count
 from lightning_resilience._util.serialization import (
     ATOMS,
     SMALL_TENSOR_BYTES,
+    bytes_of,
     is_ordinary,
     pack,
     pack_tree,
-    reinterpret,
     unpack,
     unpack_tree,
 )
@@ -191,7 +191,7 @@ def sample_of(array: Any, count: int) -> Any:
 def host_checksum(array: Any, most_bytes: int = SMALL_TENSOR_BYTES) -> int:
     """Of a sample, if the array is larger than that."""
     part = array if array.nbytes <= most_bytes else sample_of(array, 256)
-    return zlib.crc32(part.tobytes() if isinstance(part, np.ndarray) else reinterpret(part, torch.uint8).numpy().data)
+    return zlib.crc32(part.tobytes() if isinstance(part, np.ndarray) else bytes_of(part))
 
 
 def mark_of(value: Any, depth: int = 0) -> object:
