@@ -1,3 +1,4 @@
+import re
 import sys
 from functools import partial
 
@@ -33,7 +34,8 @@ def test_a_script_that_resumes_exactly_agrees_and_no_real_run_is_touched(rehears
 @pytest.mark.long
 def test_one_that_does_not_is_told_from_which_step_on(rehearse):
     _, status, output = rehearse(scripts.counts_where_nothing_sees_it, use="callback", ranks=1)
-    assert status == 1 and "The runs differ from step 9 on, in the loss of rank 0" in output
+    step = re.search(r"saved step (\d+)", output)[1]  # a lone rank gets SIGTERM, and may finish a step more
+    assert status == 1 and f"The runs differ from step {step} on, in the loss of rank 0" in output, output
 
 
 def test_a_command_without_the_plugin_is_an_error(capsys):
