@@ -1,5 +1,6 @@
 """The CPU time that this package's code takes per step, by sampling rank 0's stack."""
 
+import dis
 import functools
 import json
 import linecache
@@ -21,7 +22,16 @@ def passes_on(file, line):
     return any(call in linecache.getline(file, line) for call in ("original(", "_stock.", "= method("))
 
 
+@functools.cache
+def first_instruction(code):
+    return next((found.offset for found in dis.get_instructions(code) if found.opname == "RESUME"), 0)
+
+
 def owner(frame):
+    if frame.f_lasti <= first_instruction(
+        frame.f_code
+    ):  # a signal waits for native code, which has only now called this
+        frame = frame.f_back
     while frame and "/lightning_resilience/" not in frame.f_code.co_filename:
         frame = frame.f_back
     if frame is None or passes_on(frame.f_code.co_filename, frame.f_lineno or 0):
@@ -34,30 +44,34 @@ def background_seconds():
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
 
 
+class Sampler:
+    def __init__(self, out):
+        self.out, self.seconds, self.last = out, Counter(), 0.0
+
+    def before_batch(self, trainer, *_):
+        if trainer.global_step == WARM_UP and trainer.is_global_zero:
+            self.seconds["background threads"], self.last = -background_seconds(), time.thread_time()
+            signal.set_wakeup_fd(-1)  # or each sample would wake the watchdog
+            signal.signal(signal.SIGALRM, self.on_tick)
+            signal.setitimer(signal.ITIMER_REAL, 0.0007, 0.0007)
+        elif trainer.global_step == WARM_UP + STEPS and trainer.is_global_zero:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            self.seconds["background threads"] += background_seconds()
+            del self.seconds[None]
+            Path(self.out, "seconds").write_text(json.dumps(self.seconds))
+
+    def on_tick(self, _, frame):
+        now = time.thread_time()
+        self.seconds[owner(frame)] += now - self.last
+        self.last = time.thread_time()
+
+
 def sample(settings):
     from trainee import pl, train
 
-    from lightning_resilience import ResilienceCallback
-
-    class Sampler(pl.Callback):
-        def on_train_batch_start(self, trainer, *_):
-            if trainer.global_step == WARM_UP and trainer.is_global_zero:
-                self.seconds, self.last = Counter({"background threads": -background_seconds()}), time.thread_time()
-                signal.set_wakeup_fd(-1)  # or each sample would wake the watchdog
-                signal.signal(signal.SIGALRM, self.on_tick)
-                signal.setitimer(signal.ITIMER_REAL, 0.0007, 0.0007)
-            elif trainer.global_step == WARM_UP + STEPS and trainer.is_global_zero:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-                self.seconds["background threads"] += background_seconds()
-                del self.seconds[None]
-                Path(settings["out"], "seconds").write_text(json.dumps(self.seconds))
-
-        def on_tick(self, _, frame):
-            now = time.thread_time()
-            self.seconds[owner(frame)] += now - self.last
-            self.last = time.thread_time()
-
-    train(**settings, callbacks=[Sampler(), ResilienceCallback(ignore_attributes=["seconds", "last"])])
+    # As a bound method, the sampler's own counts are no part of the state that each step records.
+    hooks = pl.callbacks.LambdaCallback(on_train_batch_start=Sampler(settings["out"]).before_batch)
+    train(**settings, callbacks=[hooks])
 
 
 def main():
