@@ -1,6 +1,7 @@
 """Turns state into plain data that is quick to write and safe to read from another process."""
 
 import copy
+import ctypes
 import hashlib
 import io
 import pickle
@@ -23,6 +24,7 @@ Packed = tuple[str, tuple[int, ...], bytes | bytearray]
 SMALL_TENSOR_BYTES = 64 * 1024
 _MIXER = 0x2545F4914F6CDD1D
 _CHECKSUM_BLOCK = 2**20
+_ADDRESS_SPACE = ctypes.c_char * 2**62
 ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -113,11 +115,20 @@ def pack(tensor: torch.Tensor) -> Packed:
     return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), bytes_of(tensor)
 
 
+def memory_at(address: int, size: int) -> memoryview:
+    return memoryview(_ADDRESS_SPACE.from_address(address))[:size]
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether `memory_at` its `data_ptr` holds just its values. After `numpy()` it could never be resized again."""
+    is_as_stored = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return tensor.is_cpu and is_as_stored and tensor.data_ptr() != 0
+
+
 def bytes_of(tensor: torch.Tensor) -> bytes:
-    try:
-        return tensor.numpy().tobytes()
-    except (TypeError, RuntimeError):  # on a GPU, with a gradient, or of a type that NumPy lacks
-        return reinterpret(tensor.cpu(), torch.uint8).numpy().tobytes()
+    if not is_plain_memory(tensor):
+        tensor = reinterpret(tensor.to("cpu", copy=True), torch.uint8)
+    return memory_at(tensor.data_ptr(), tensor.nbytes).tobytes()
 
 
 def unpack(packed: Packed) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from lightning_resilience._util.files import write_whole
 from lightning_resilience._util.progress import note_progress
-from lightning_resilience._util.serialization import reinterpret
+from lightning_resilience._util.serialization import memory_at, reinterpret
 from lightning_resilience.comm.node import Node
 from lightning_resilience.state.sharded_state import Entry
 
@@ -113,7 +113,8 @@ class ShardCopies:
             return entry, None
         note_progress()
         if tensor.numel():
-            file.write(reinterpret(self._to_host(tensor.detach()), torch.uint8).numpy().data)
+            flat = reinterpret(self._to_host(tensor.detach()), torch.uint8)
+            file.write(memory_at(flat.data_ptr(), flat.nbytes))
         return entry._replace(value=None), (tensor.dtype, tuple(tensor.shape))
 
     def open_all(self, rank: int) -> list[ShardCopy]:

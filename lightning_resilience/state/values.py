@@ -10,7 +10,6 @@ import zlib
 from argparse import Namespace
 from collections import OrderedDict, UserDict, deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
 from pathlib import Path
@@ -29,6 +28,8 @@ from lightning_resilience._util.serialization import (
     SMALL_TENSOR_BYTES,
     bytes_of,
     is_ordinary,
+    is_plain_memory,
+    memory_at,
     pack,
     pack_tree,
     unpack,
@@ -191,9 +192,9 @@ def sample_of(array: Any, count: int) -> Any:
 
 def host_checksum(array: Any, most_bytes: int = SMALL_TENSOR_BYTES) -> int:
     """Of a sample, if the array is larger than that."""
-    if isinstance(array, torch.Tensor) and array.is_contiguous():
-        with suppress(TypeError, RuntimeError):  # NumPy takes a sample several times as fast, of the types that it has
-            array = array.numpy()
+    if isinstance(array, torch.Tensor) and array.nbytes > most_bytes and is_plain_memory(array):
+        # NumPy takes a sample several times as fast.
+        return host_checksum(np.frombuffer(memory_at(array.data_ptr(), array.nbytes), f"V{array.itemsize}"), most_bytes)
     part = array if array.nbytes <= most_bytes else sample_of(array, 256)
     return zlib.crc32(part.tobytes() if isinstance(part, np.ndarray) else bytes_of(part))
 

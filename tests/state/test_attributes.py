@@ -270,3 +270,12 @@ def test_an_object_that_holds_a_thread_stays_as_the_script_sets_it_up(tmp_path):
     rank.step()
     restored = rank.restore(set_up())
     assert (restored.steps, restored.uploader.pending) == (3, 0)
+
+
+@pytest.mark.parametrize("size", [0, 2, 100_000])
+def test_a_tensor_that_was_recorded_can_still_be_resized(tmp_path, size):
+    rank = Rank(tmp_path, owner := Owner(scratch=torch.zeros(size)))
+    owner.scratch += 1
+    rank.step(probes=True)
+    torch.ones(size + 100, out=owner.scratch.resize_(0)), rank.step()
+    assert rank.restore(Owner(scratch=torch.zeros(size))).scratch.tolist() == [1] * (size + 100)

@@ -85,6 +85,7 @@ def test_buffers_are_recorded_whatever_happens_to_them_between_two_steps():
         lambda: setattr(model, "later", torch.ones(2, 2, dtype=torch.bfloat16)),
         lambda: setattr(model.later, "data", torch.ones(4, 1, dtype=torch.bool)),
         lambda: model[1].running_mean.resize_(0),
+        lambda: model.later.resize_(40).fill_(True),
         lambda: model[1].register_buffer("new", torch.tensor(1j)),
     ):
         change()
