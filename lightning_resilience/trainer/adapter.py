@@ -18,7 +18,7 @@ class TrainerAdapter:
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer, self._patches = trainer, patches
-        self._listeners: dict[str, list[LoopListener]] = {}
+        self._listeners: dict[str, list[Any]] = {}
         patches.on_undo(self._listeners.clear)  # they hold the model and the loaders
 
     def add(self, *listeners: LoopListener) -> None:
@@ -31,20 +31,30 @@ class TrainerAdapter:
                     owner = functools.reduce(getattr, owners, self._trainer)
                     self._patches.around(owner, method, partial(self._call, event, owner))
                 # A new list, since a listener may add others while it hears an event.
-                self._listeners[event] = sorted([*self._listeners.get(event, ()), listener], key=attrgetter("order"))
+                heard = [*self._listeners.get(event, ()), getattr(listener, event)]
+                self._listeners[event] = sorted(heard, key=attrgetter("__self__.order"))
 
     def emit(self, event: Callable[[LoopListener], None]) -> None:
-        for listener in self._listeners.get(event.__name__, ()):
-            getattr(listener, event.__name__)()
+        for hear in self._listeners.get(event.__name__, ()):
+            hear()
 
     def _call(self, event: str, owner: object, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = MethodCall(owner, list(args), kwargs)
-        with ExitStack() as contexts:
-            for listener in self._listeners.get(event, ()):
-                if (context := getattr(listener, event)(call)) is not None:
-                    contexts.enter_context(context)
+        """An `ExitStack` is slow for ten contexts in each step, so only an error gets one."""
+        call, entered = MethodCall(owner, list(args), kwargs), []
+        try:
+            for hear in self._listeners.get(event, ()):
+                if (context := hear(call)) is not None:
+                    context.__enter__()
+                    entered.append(context)
                 if call.is_skipped:
                     break
             else:
                 call.result = method(*call.args, **call.kwargs)
+            while entered:
+                entered.pop().__exit__(None, None, None)
+        except BaseException:
+            with ExitStack() as unwinding:
+                for context in entered:
+                    unwinding.push(context)
+                raise
         return call.result
