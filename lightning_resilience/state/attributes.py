@@ -1,9 +1,7 @@
 """The state that a script keeps in plain attributes: counters, lists of outputs, generators, a callback's own."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from operator import is_
 from typing import Any
 
 import torch
@@ -12,13 +10,15 @@ from torch.utils.data import Dataset, IterableDataset
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import Warn, trace
 from lightning_resilience.state import values
+from lightning_resilience.state.guards import Guards
 from lightning_resilience.state.journal import MOST_HELD, Extent, Journals
 from lightning_resilience.state.loader_states import is_stateful
 from lightning_resilience.state.model_state import CAP_BYTES
 from lightning_resilience.state.object_graph import ObjectGraph, show
 from lightning_resilience.state.restorer import Restorer
 from lightning_resilience.state.source import StateSource
-from lightning_resilience.state.trackers import UNCHANGED, Object, Tracker, Walk, follow
+from lightning_resilience.state.trackers import UNCHANGED, Tracker, Walk
+from lightning_resilience.state.traversal import Object, follow, guard_the_quiet
 
 _OFTEN = 3
 
@@ -55,10 +55,9 @@ class Attributes(StateSource):
         self._loaders: set[str] = set()
         self._walks, self._is_probe_due = 0, False
         self._copies: Counter[str] = Counter()
-        # Most layers hold only settings. One comparison tells that none of those has changed.
+        # Most roots are layers, which hold only settings. The guards stand for all but the busy ones.
+        self._guards: Guards | None = None
         self._busy: list[str] = []
-        self._quiet: list[dict[str, Any]] = []
-        self._quiet_values: list[Any] | None = None
         #: The ids of loaders and data sets whose own `load_state_dict` has restored them.
         self.spared: set[int] = set()
         #: What a resume has left as the script set it up.
@@ -66,10 +65,7 @@ class Attributes(StateSource):
 
     def begin(self, roots: Mapping[str, Any]) -> None:
         """Follow those of `roots` that are new from here on."""
-        self.graph.roots, self._quiet_values = (
-            {**roots, **{name: self.graph.roots[name] for name in self._loaders}},
-            None,
-        )
+        self.graph.roots, self._guards = {**roots, **{name: self.graph.roots[name] for name in self._loaders}}, None
         walk = self._walk(is_baseline=True)
         for name, root in roots.items():
             if name not in self._trackers or self._trackers[name].value is not root:
@@ -79,7 +75,7 @@ class Attributes(StateSource):
     def add_loaders(self, roots: Mapping[str, Any]) -> None:
         """Just after they are built, which a resume will do again."""
         self.graph.roots |= roots
-        self._loaders, self._quiet_values = {*self._loaders, *roots}, None
+        self._loaders |= roots.keys()
         self._look_at_once(builds_loaders=True)
 
     def rescan(self) -> None:
@@ -136,20 +132,14 @@ class Attributes(StateSource):
             return self._describe_all(self._walk(**options))
 
     def _describe_all(self, walk: Walk) -> dict[str, Any]:
-        now = list(itertools.chain.from_iterable(map(dict.values, self._quiet)))
-        before = self._quiet_values
-        is_quiet = before is not None and len(now) == len(before) and all(map(is_, now, before))
-        found = {name: self._describe(name, walk) for name in (self._busy if is_quiet else self.graph.roots)}
-        if not is_quiet:
-            quiet = {name for name, description in found.items() if description is UNCHANGED and self._is_quiet(name)}
-            self._busy = [name for name in found if name not in quiet]
-            self._quiet = [vars(self.graph.roots[name]) for name in quiet]
-            self._quiet_values = list(itertools.chain.from_iterable(map(dict.values, self._quiet)))
-        return {name: description for name, description in found.items() if description is not UNCHANGED}
-
-    def _is_quiet(self, name: str) -> bool:
-        tracker = self._trackers.get(name)
-        return name.startswith("model.") and isinstance(tracker, Object) and not tracker.watched
+        is_guarded = walk.is_routine and self._guards is not None and self._guards.hold(self.graph)
+        described = ((name, self._describe(name, walk)) for name in (self._busy if is_guarded else self.graph.roots))
+        found = {name: description for name, description in described if description is not UNCHANGED}
+        if not is_guarded:
+            trackers = {name: self._trackers[name] for name in self.graph.roots if name in self._trackers}
+            self._guards, self._busy = guard_the_quiet(trackers, {*found, *self.graph.stateful_roots}, walk)
+            self._busy += self.graph.roots.keys() - trackers.keys()
+        return found
 
     def _describe(self, name: str, walk: Walk) -> Any:
         root, tracker = self.graph.roots[name], self._trackers.get(name)
@@ -183,7 +173,7 @@ class Attributes(StateSource):
 class AttributesAtMilestones(StateSource):
     """Hooks and loaders that run again in a resume must find the attributes as they did the first time."""
 
-    key, needs_end_of_step = "attributes at milestones", False
+    key, needs_end_of_step, is_bulky = "attributes at milestones", False, True
 
     def __init__(self, attributes: Attributes) -> None:
         self._attributes = attributes

@@ -111,28 +111,41 @@ class ObjectGraph:
     def is_ignored(self, path: Path) -> bool:
         return any(fnmatchcase(show(path), pattern) for pattern in self._ignored)
 
-    def attributes(self, owner: Any, path: Path) -> dict[str, Any]:
+    def candidates(self, owner: Any, path: Path) -> dict[str, Any]:
+        """The attributes that may be the script's, going by their names."""
         found, kind = values.attributes_of(owner), type(owner)
         if isinstance(owner, Metric):
             return {name: found[name] for name in (*owner.metric_state, "_update_count")}
         if isinstance(owner, DataLoader) and not self._is_own(kind):
             found = {name: found[name] for name in _LOADERS_PARTS if name in found}
-        is_layer = kind.__module__.startswith("torch.nn.")  # all but its settings are caches
         theirs = _frameworks_attributes(kind)  # type: ignore[arg-type]
+        caches = ("_",) * _is_layer(owner)
         return {
             name: value
             for name, value in found.items()
             if name not in theirs
-            and not (is_layer and (name.startswith("_") or type(value) not in ATOMS))
-            and not isinstance(value, MethodType | Wrapper)
-            and not (name.startswith(_NOT_THE_SCRIPTS) or (self._ignored and self.is_ignored((*path, name))))
+            and not (name.startswith(_NOT_THE_SCRIPTS + caches) or (self._ignored and self.is_ignored((*path, name))))
         }
+
+    def attributes(self, owner: Any, path: Path) -> dict[str, Any]:
+        return worth_following(owner, self.candidates(owner, path))
 
     def find(self, path: Path) -> Any:
         found = self.roots.get(path[0], ABSENT)
         for key in path[1:]:
             found = part_of(found, key)
         return found
+
+
+def _is_layer(owner: object) -> bool:
+    """All but its settings are caches."""
+    return type(owner).__module__.startswith("torch.nn.")
+
+
+def worth_following(owner: object, candidates: dict[str, Any]) -> dict[str, Any]:
+    if _is_layer(owner):
+        return {name: value for name, value in candidates.items() if type(value) in ATOMS}
+    return {name: value for name, value in candidates.items() if not isinstance(value, MethodType | Wrapper)}
 
 
 def part_of(whole: Any, key: Any) -> Any:

@@ -43,6 +43,7 @@ DATA = (Dataset, Sampler, DataLoader)
 #: A class's module and its name there.
 ClassName = tuple[str, str]
 _SAMPLES, _BYTES_PER_ITEM, _DEEPEST = 16, 16, 6
+_WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}
 _AS_TEXT: dict[type, Callable[[str], Any]] = {
     complex: complex,
     decimal.Decimal: decimal.Decimal,
@@ -192,9 +193,9 @@ def sample_of(array: Any, count: int) -> Any:
 
 def host_checksum(array: Any, most_bytes: int = SMALL_TENSOR_BYTES) -> int:
     """Of a sample, if the array is larger than that."""
-    if isinstance(array, torch.Tensor) and array.nbytes > most_bytes and is_plain_memory(array):
-        # NumPy takes a sample several times as fast.
-        return host_checksum(np.frombuffer(memory_at(array.data_ptr(), array.nbytes), f"V{array.itemsize}"), most_bytes)
+    if isinstance(array, torch.Tensor) and array.nbytes > most_bytes and is_plain_memory(array):  # with no operator
+        words = memory_at(array.data_ptr(), array.nbytes).cast("B").cast(_WORDS.get(array.itemsize, "Q"))
+        return zlib.crc32(words[:: len(words) // 256 + 1 | 1].tobytes())
     part = array if array.nbytes <= most_bytes else sample_of(array, 256)
     return zlib.crc32(part.tobytes() if isinstance(part, np.ndarray) else bytes_of(part))
 

@@ -143,6 +143,42 @@ def test_any_history_of_changes_is_restored(tmp_path_factory, steps):
     rank.slots.close()
 
 
+def settings_objects():
+    stages = [Owner(size=1, tags={"a"}), Owner(size=2, tags=set())]
+    config = Owner(stages=stages, first=[1], second=[2], table={"a": 1, "b": None}, nothing=None, act=Owner().__init__)
+    return Owner(steps=0, config=config, user=Owner(stage=stages[0]), slotted=Slotted())
+
+
+QUIET_EDITS = {
+    "set": lambda o: setattr(o.config.stages[1], "size", 3),
+    "add": lambda o: setattr(o.config.stages[1], "new", 3),
+    "change only the type": lambda o: setattr(o.config.stages[0], "size", 1.0),
+    "rename": lambda o: vars(o.config).update(other=vars(o.config).pop("nothing")),
+    "rename a key": lambda o: o.config.table.update(c=o.config.table.pop("b")),
+    "move between lists": lambda o: o.config.second.insert(0, o.config.first.pop()),
+    "swap a set's item": lambda o: o.config.stages[0].tags.symmetric_difference_update("ab"),
+    "swap the table": lambda o: setattr(o.config.stages[1], "__dict__", {"size": 5, "tags": set()}),
+    "write to a slot": lambda o: setattr(o.slotted, "count", 1),
+    "replace a method": lambda o: setattr(o.config, "act", 4),
+    "take an alias's home": lambda o: (o.config.stages.pop(0), setattr(o.user.stage, "size", 9)),
+}
+
+
+@pytest.mark.parametrize("edit", QUIET_EDITS)
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_first_change_is_seen_at_once_after_steps_that_had_no_need_to_look(tmp_path, edit, is_busy):
+    def comparable(owner):
+        config = vars(owner.config) | {"act": owner.config.act == 4}
+        return plain([dict(sorted(config.items())), owner.user, owner.slotted, owner.steps])
+
+    rank = Rank(tmp_path, owner := settings_objects())
+    for step in range(4):
+        owner.steps += is_busy
+        rank.step(probes=step < 2)
+    QUIET_EDITS[edit](owner), rank.step()
+    assert comparable(rank.restore(settings_objects())) == comparable(owner)
+
+
 @pytest.mark.parametrize(
     ("make", "draw"),
     [
