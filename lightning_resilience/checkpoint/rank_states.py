@@ -68,7 +68,7 @@ class RankStates:
 
     def _mend(self, slots: dict[int, Slot], peer: int, own: bytes) -> list[str]:
         """What the end of the step changed on this rank, it would have changed on the one that died there."""
-        if (early := self.slots.read_provisional(slots[peer].serial)) is None:
+        if (early := self.slots.read_provisional(slots[peer].serial, self._control.rank)) is None:
             return list(self._compared)
         before, after, theirs = map(serialization.loads, (early.state, own, slots[peer].state))
         catch_up(theirs[Attributes.key], before[Attributes.key], after[Attributes.key])

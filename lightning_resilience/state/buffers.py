@@ -1,5 +1,6 @@
 """A model's small buffers, which each step copies."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from operator import is_
@@ -32,7 +33,7 @@ def unpack_buffers(state: FlatBuffers | Mapping[str, Packed]) -> dict[str, Tenso
         return {name: unpack(packed) for name, packed in state.items()}
     found: dict[str, Tensor] = {}
     for group, packed in zip(loads(state[0]), state[1], strict=True):
-        parts = unpack(packed).split([math.prod(shape) for _, shape in group])
+        parts = unpack(packed).reshape(-1).split([math.prod(shape) for _, shape in group])
         found |= {name: part.reshape(shape).clone() for (name, shape), part in zip(group, parts, strict=True)}
     return found
 
@@ -40,6 +41,13 @@ def unpack_buffers(state: FlatBuffers | Mapping[str, Packed]) -> dict[str, Tenso
 def _forms_of(buffers: list[Tensor | None]) -> list[object]:
     """An assignment to `.data` changes these in place. A lazy buffer changes its class."""
     return [(buffer.shape, buffer.dtype) if type(buffer) is Tensor else type(buffer) for buffer in buffers]
+
+
+def _join(alike: list[Tensor]) -> Tensor:
+    """A flat view of each, as `flatten` makes, costs more than the copy."""
+    if len(alike) == 1:
+        return alike[0]
+    return flatten(alike) if alike[0].dim() > 1 else torch.cat(alike) if alike[0].dim() else torch.stack(alike)
 
 
 class _Plan(NamedTuple):
@@ -61,7 +69,7 @@ class _Plan(NamedTuple):
 class Buffers(StateSource):
     """The small ones. Its capture finds the large ones for `LargeBuffers`."""
 
-    key = "buffers"
+    key, is_bulky = "buffers", True
 
     def __init__(self, roots: Mapping[str, nn.Module], budget: CopyBudget, device: torch.device) -> None:
         self._roots, self._budget, self.device = roots, budget, device
@@ -69,24 +77,23 @@ class Buffers(StateSource):
 
     def rescan(self) -> None:
         self._modules = {f"{name}.".lstrip("."): module for name, module in modules_of(self._roots)}
-        self._tables = [(prefix, own_buffers(module)) for prefix, module in self._modules.items()]
+        self._tables = {prefix: own_buffers(module) for prefix, module in self._modules.items()}
         self._plan: _Plan | None = None
 
     def capture(self) -> FlatBuffers:
-        """One operation for each type, since a ResNet has hundreds."""
-        found = [buffer for _, table in self._tables if table for buffer in table.values()]
+        """One operation for each kind, since a ResNet has hundreds."""
+        found = list(itertools.chain.from_iterable(map(dict.values, filter(None, self._tables.values()))))
         if (plan := self._plan) is None or not plan.still_holds(found, self._budget.room):
             plan = self._plan = self._make_plan(found)
         self._budget.spend("", plan.size)
         for name, size in plan.left_out:
             self._budget.spend(name, size)
-        with torch.no_grad():
-            return plan.layout, [pack(flatten(group)) for group in plan.groups]
+        return plan.layout, [pack(_join(group)) for group in plan.groups]
 
     def _make_plan(self, found: list[Tensor | None]) -> _Plan:
         groups: dict[object, dict[str, Tensor]] = {}
         self.large, left_out, size = {}, [], 0
-        for name, buffer in ((prefix + name, b) for prefix, table in self._tables for name, b in table.items()):
+        for name, buffer in ((prefix + name, b) for prefix, table in self._tables.items() for name, b in table.items()):
             if buffer is None or not is_ordinary(buffer):
                 continue
             if buffer.nbytes > SMALL_TENSOR_BYTES:
@@ -94,7 +101,8 @@ class Buffers(StateSource):
             elif size + buffer.nbytes > self._budget.room:
                 left_out.append((name, buffer.nbytes))
             else:
-                groups.setdefault((buffer.dtype, buffer.device), {})[name], size = buffer, size + buffer.nbytes
+                groups.setdefault((buffer.dtype, buffer.device, min(buffer.dim(), 2)), {})[name] = buffer
+                size += buffer.nbytes
         layout = dumps([[(name, tuple(buffer.shape)) for name, buffer in group.items()] for group in groups.values()])
         tensors = [list(group.values()) for group in groups.values()]
         return _Plan(found, _forms_of(found), self._budget.room, layout, tensors, size, left_out)

@@ -42,7 +42,7 @@ def generators_of(loaders: Sequence[object]) -> list[torch.Generator]:
 class Milestones(StateSource):
     """While training, passing a milestone records the random state. While resuming, it brings that state back."""
 
-    key, needs_end_of_step = "milestones", False
+    key, needs_end_of_step, is_bulky = "milestones", False, True
 
     def __init__(
         self, device: torch.device, loaders: Callable[[], Sequence[object]], on_reach: Callable[[str], None]

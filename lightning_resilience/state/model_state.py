@@ -69,7 +69,7 @@ def modules_of(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]
 class Metrics(StateSource):
     """The states of torchmetrics' metrics."""
 
-    key = "metrics"
+    key, is_bulky = "metrics", True
 
     def __init__(self, roots: Mapping[str, nn.Module], budget: CopyBudget) -> None:
         self._roots, self._budget = roots, budget

@@ -1,7 +1,7 @@
 """Makes a snapshot of each step, and keeps the rank's own state where it outlives the process."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -12,7 +12,7 @@ from lightning_resilience.state import optimizer_shards
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.state.journal import Extent, Journals
 from lightning_resilience.state.model_state import CAP_BYTES, CopyBudget
-from lightning_resilience.state.slots import SlotKind, Slots
+from lightning_resilience.state.slots import Slots
 from lightning_resilience.state.snapshot import Moment, SharedState, StepSnapshot
 from lightning_resilience.state.source import RankState, StateSource
 from lightning_resilience.watch.device_queue import DeviceQueue, Event
@@ -88,6 +88,14 @@ class Staging:
         return self._all[-1]
 
 
+class _Provisional(NamedTuple):
+    """A rank's own state in the middle of a step."""
+
+    serial: int
+    state: RankState
+    data: bytes
+
+
 class StateRecorder:
     """On a GPU the device's part arrives later, so each state is staged first and written once it is there."""
 
@@ -109,8 +117,9 @@ class StateRecorder:
         self.warn, self._world_size, self._copies_any_shard = warn, world_size, copies_any_shard
         #: The keys that a provisional record must get right.
         self.compared = [source.key for source in sources if source.needs_end_of_step]
+        self._bulky = [source.key for source in sources if source.is_bulky]
         self._staged_provisional: tuple[int, Staged | None, Event | None] | None = None
-        self._provisional: tuple[int, RankState] | None = None
+        self._provisional: _Provisional | None = None
         #: Whether a provisional record has been the same as its snapshot in every step so far. None at first.
         self._provisional_is_enough: bool | None = None
         queue.prepare_to_read()
@@ -127,8 +136,8 @@ class StateRecorder:
             self._gate.await_pending()
             self._gate.wait_for(copied)
             if staged:
-                self._record("provisional", serial, local := staged.finish(), staged.extents)
-                self._provisional = (serial, local) if self._queue.runs_behind else None
+                self._provisional = _Provisional(serial, state := staged.finish(), serialization.dumps(state))
+                self.slots.write_provisional(serial, self._provisional.data, staged.extents)
 
     def take(self, serial: int, step: int, moment: Moment, capture_shared: Callable[[list[str]], SharedState]) -> bool:
         """False if the state can't be recorded."""
@@ -140,14 +149,11 @@ class StateRecorder:
         except Exception as error:  # the user's `state_dict`, which stock Lightning might never have called
             self.warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="shared")
             gate.wait_for(queue.mark())
-            self._record("snapshot", serial, staged.finish(), staged.extents)
+            self._record(serial, staged)
             return False
 
         def finish() -> StepSnapshot:
-            local, early = staged.finish(), self._provisional
-            if early and early[0] == serial and self._provisional_is_enough is not False:
-                self._provisional_is_enough = all(early[1][key] == local[key] for key in self.compared)
-            return StepSnapshot(serial, step, moment, shared, self._record("snapshot", serial, local, staged.extents))
+            return StepSnapshot(serial, step, moment, shared, self._record(serial, staged))
 
         if moment == "after_batch" and self._may_finish_later(serial):
             gate.arrive_later(queue.mark(), finish)
@@ -160,7 +166,7 @@ class StateRecorder:
         """If this rank is killed before it does, its provisional record has to stand in."""
         if not self._queue.runs_behind or self.slots.sharded:
             return False
-        has_provisional = self._provisional is not None and self._provisional[0] == serial
+        has_provisional = self._provisional is not None and self._provisional.serial == serial
         return self._world_size == 1 or (has_provisional and bool(self._provisional_is_enough))
 
     def _stage(self) -> Staged | None:
@@ -175,17 +181,24 @@ class StateRecorder:
                 self.warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="local")
             return None
 
-    def _record(self, kind: SlotKind, serial: int, state: RankState, extents: Sequence[Extent]) -> bytes:
-        data = serialization.dumps(state)
+    def _record(self, serial: int, staged: Staged) -> tuple[bytes, bytes]:
+        state, early = staged.finish(), self._provisional
         if left_out := state[CopyBudget.key]:
             self.warn(
                 f"{', '.join(left_out[:3])} outgrew the {CAP_BYTES >> 20} MB that a step may copy. "
                 "Training is not affected, but after a resume that state will not be exact.",
                 topic="cap",
             )
-        shard = self._small_shard() if kind == "snapshot" and self.slots.sharded else b""
-        self.slots.write(kind, serial, data, shard, extents)
-        return data
+        shard = self._small_shard() if self.slots.sharded else b""
+        if early is None or early.serial != serial:
+            self.slots.write("snapshot", serial, data := serialization.dumps(state), shard, staged.extents)
+            return b"", data
+        if self._queue.runs_behind and self._provisional_is_enough is not False:
+            self._provisional_is_enough = all(early.state[key] == state[key] for key in self.compared)
+        same = [key for key in self._bulky if state[key] == early.state[key]]
+        changes = serialization.dumps({key: value for key, value in state.items() if key not in same})
+        self.slots.amend(serial, changes, shard, staged.extents)
+        return early.data, changes
 
     def _small_shard(self) -> bytes:
         states = [list(optimizer_shards.own_state(optimizer).values()) for optimizer in self._optimizers]

@@ -1,6 +1,5 @@
 """The random number generators' states, as plain data."""
 
-import ctypes
 import random
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_resilience._util.serialization import StateDict, pack, unpack
+from lightning_resilience._util.serialization import StateDict, memory_at, pack, unpack
 from lightning_resilience.state.source import StateSource
 
 # A Mersenne Twister's words and its position. Python's are several times as quick to pickle as bytes.
 _WORDS = struct.Struct("<625I")
+_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
+
+
+def _read_python() -> tuple[Any, ...]:
+    version, words, gaussian = random.getstate()
+    return version, _WORDS.pack(*words), gaussian
 
 
 def _read_numpy() -> tuple[Any, ...]:
@@ -22,27 +27,34 @@ def _read_numpy() -> tuple[Any, ...]:
     return algorithm, np.asarray(key).tobytes(), *rest
 
 
-class _NumpyReader:
-    """`get_state` copies word by word, so it is called only once the generator's own memory has changed."""
+class _Twisters:
+    """Python's and NumPy's states are copied word by word, so each is read only once its memory has changed."""
 
     def __init__(self) -> None:
-        self._memory, self._state = b"", tuple[Any, ...]()
+        self._python_mark: object = None
+        self._numpy_mark = b""
+        self._python = self._numpy = tuple[Any, ...]()
 
-    def __call__(self) -> tuple[Any, ...]:
+    def python(self) -> tuple[Any, ...]:
+        mark = memory_at(id(_PYTHONS), type(_PYTHONS).__basicsize__).tobytes(), _PYTHONS.gauss_next
+        if mark != self._python_mark:
+            self._python_mark, self._python = mark, _read_python()
+        return self._python
+
+    def numpy(self) -> tuple[Any, ...]:
         bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        memory = ctypes.string_at(bits.ctypes.state_address, _WORDS.size) if type(bits) is np.random.MT19937 else b""
-        if not memory or memory != self._memory or self._state[3]:  # a spare normal value is used up without a trace
-            self._memory, self._state = memory, _read_numpy()
-        return self._state
+        mark = memory_at(bits.ctypes.state_address, _WORDS.size).tobytes() if type(bits) is np.random.MT19937 else b""
+        if not mark or mark != self._numpy_mark or self._numpy[3]:  # a spare normal value is used up without a trace
+            self._numpy_mark, self._numpy = mark, _read_numpy()
+        return self._numpy
 
 
 def capture(
-    device: torch.device, generators: Sequence[torch.Generator], read_numpy: Callable[[], object] = _read_numpy
+    device: torch.device, generators: Sequence[torch.Generator], twisters: _Twisters | None = None
 ) -> StateDict:
-    version, words, gaussian = random.getstate()
     state = {
-        "python": (version, _WORDS.pack(*words), gaussian),
-        "numpy": read_numpy(),
+        "python": twisters.python() if twisters else _read_python(),
+        "numpy": twisters.numpy() if twisters else _read_numpy(),
         "torch": pack(torch.get_rng_state()),
         "generators": [pack(generator.get_state()) for generator in generators],
     }
@@ -66,18 +78,18 @@ def restore(state: StateDict, device: torch.device, generators: Sequence[torch.G
 class RandomNumbers(StateSource):
     """The global generators, and the loaders' own."""
 
-    key = "random numbers"
+    key, is_bulky = "random numbers", True
 
     def __init__(self, device: torch.device, find_generators: Callable[[], list[torch.Generator]]) -> None:
         self._device, self._find_generators = device, find_generators
         self._generators: list[torch.Generator] = []
-        self._read_numpy = _NumpyReader()
+        self._twisters = _Twisters()
 
     def rescan(self) -> None:
         self._generators = self._find_generators()
 
     def capture(self) -> StateDict:
-        return capture(self._device, self._generators, self._read_numpy)
+        return capture(self._device, self._generators, self._twisters)
 
     def restore(self, state: StateDict, *, own: bool) -> None:
         if own:  # two ranks must not draw the same numbers

@@ -17,7 +17,7 @@ from lightning_resilience.comm.node import Node
 from lightning_resilience.comm.scratch import make_private
 from lightning_resilience.state.journal import Extent, Journal, Journals, has_entries
 
-_HEADER = struct.Struct("<q?QQI")  # serial, provisional, the two lengths, checksum
+_HEADER = struct.Struct("<q??QQI")  # serial, the two flags, the two lengths, checksum
 
 #: `provisional` is taken before a step's backward pass, for a rank that dies between the all-reduce and its snapshot.
 #: `pause` belongs to the copy of the weights, which may be many steps old.
@@ -26,8 +26,13 @@ _HEADER = struct.Struct("<q?QQI")  # serial, provisional, the two lengths, check
 SlotKind = Literal["snapshot", "provisional", "pause", "emergency", "notes"]
 _KINDS: tuple[SlotKind, ...] = ("snapshot", "pause", "emergency", "provisional")
 # Ranks can be one snapshot apart, so the one before the newest is kept too.
-_DEPTH = 2
+# Each of the two may amend a provisional state, and a third is of the step under way.
+_DEPTHS: dict[SlotKind, int] = {"snapshot": 2, "provisional": 3, "pause": 2, "emergency": 2, "notes": 2}
 NOTES = "notes"
+
+
+def merge(base: bytes, changes: bytes) -> bytes:
+    return serialization.dumps(serialization.loads(base) | serialization.loads(changes)) if base else changes
 
 
 class Slot(NamedTuple):
@@ -40,10 +45,12 @@ class Slot(NamedTuple):
     shard: bytes = b""
     #: False while its rank may yet write the rest of its journals.
     is_whole: bool = True
+    #: Whether `state` has only what may differ from the provisional one of its serial.
+    amends: bool = False
 
     def encode(self) -> bytes:
         checksum = zlib.crc32(self.shard, zlib.crc32(self.state))
-        header = _HEADER.pack(self.serial, self.provisional, len(self.state), len(self.shard), checksum)
+        header = _HEADER.pack(self.serial, self.provisional, self.amends, len(self.state), len(self.shard), checksum)
         return b"".join([header, self.state, self.shard])
 
     @classmethod
@@ -51,10 +58,11 @@ class Slot(NamedTuple):
         """None for a slot whose writer died in the middle."""
         if len(data) < _HEADER.size:
             return None
-        serial, provisional, length, shard_length, checksum = _HEADER.unpack_from(data)
+        serial, provisional, amends, length, shard_length, checksum = _HEADER.unpack_from(data)
         state = data[_HEADER.size : _HEADER.size + length]
         shard = data[_HEADER.size + length : _HEADER.size + length + shard_length]
-        return cls(serial, provisional, state, shard) if zlib.crc32(shard, zlib.crc32(state)) == checksum else None
+        is_intact = zlib.crc32(shard, zlib.crc32(state)) == checksum
+        return cls(serial, provisional, state, shard, amends=amends) if is_intact else None
 
 
 def _read_header(path: Path) -> tuple[int, ...] | None:
@@ -75,26 +83,55 @@ class Slots:
         self._newest: dict[SlotKind, int] = {}
         #: For each slot, its serial and the journals that it refers to.
         self._extents: dict[str, tuple[int, Sequence[Extent]]] = {}
+        #: The newest provisional slot's name and contents.
+        self._provisional = "", b""
 
     def write(
         self, kind: SlotKind, serial: int, state: bytes, shard: bytes = b"", extents: Sequence[Extent] | None = None
     ) -> None:
         """Without `extents`, it is for a save of a snapshot that has a slot already."""
+        self._put(self._name_for(kind, serial), Slot(serial, False, state, shard).encode(), serial, extents)
+
+    def write_provisional(self, serial: int, state: bytes, extents: Sequence[Extent]) -> None:
+        """It takes the place of the last one, unless a snapshot has amended that."""
+        name = f"provisional-{self._turns['provisional'] % _DEPTHS['provisional']}"
+        self._provisional = name, Slot(serial, True, state).encode()
+        self._put(*self._provisional, serial, extents)
+
+    def amend(self, serial: int, changes: bytes, shard: bytes, extents: Sequence[Extent]) -> None:
+        """Write the snapshot of the last provisional state's step."""
+        self._put(
+            self._name_for("snapshot", serial),
+            Slot(serial, False, changes, shard, amends=True).encode(),
+            serial,
+            extents,
+        )
+        if (name := self._provisional[0]) not in self._descriptors:  # its folder has gone since
+            self._put(*self._provisional, serial, ())
+        self._turns["provisional"] += 1
+        self._release(self._extents.pop(name, (0, ()))[1])
+
+    def _name_for(self, kind: SlotKind, serial: int) -> str:
         if self._newest.get(kind) != serial:
             self._turns[kind] += 1
             self._newest[kind] = serial
-        name = f"{kind}-{self._turns[kind] % _DEPTH}"
+        return f"{kind}-{self._turns[kind] % _DEPTHS[kind]}"
+
+    def _put(self, name: str, data: bytes, serial: int, extents: Sequence[Extent] | None) -> None:
         replaced = self._extents.get(name, (0, ()))[1]
         self._extents[name] = serial, self.complete(serial) if extents is None else extents
-        self._write_journals(extents or (), for_save=False)
-        data = Slot(serial, kind == "provisional", state, shard).encode()
+        if extents:
+            self._write_journals(extents, for_save=False)
         try:
             self._write_file(name, data)
         except OSError as error:  # a write to a mapping would have killed the process
             self._move_to_spare(error)
             with suppress(OSError):
                 self._write_file(name, data)
-        for unused in {journal.name for journal, _ in replaced} - self._journals().keys() if replaced else ():
+        self._release(replaced)
+
+    def _release(self, extents: Sequence[Extent]) -> None:
+        for unused in {journal.name for journal, _ in extents} - self._journals().keys() if extents else ():
             self._node.remove(unused)
 
     def complete(self, serial: int) -> Sequence[Extent]:
@@ -113,8 +150,11 @@ class Slots:
         """The best record of any rank on this host at that snapshot, with all that a checkpoint holds of it."""
         best = None
         for path, slot in self._slots_of(rank, kinds, serial):
-            state, is_whole = self.fill_in(rank, slot.state)
-            slot = slot._replace(state=state, is_whole=is_whole or path.name.startswith("pause"))
+            base = self.read_provisional(serial, rank) if slot.amends else None
+            if slot.amends and base is None:
+                continue
+            state, is_whole = self.fill_in(rank, merge(base.state if base else b"", slot.state))
+            slot = Slot(serial, slot.provisional, state, slot.shard, is_whole or path.name.startswith("pause"))
             if self.is_final(slot):
                 return slot
             best = best or slot
@@ -128,9 +168,9 @@ class Slots:
         found[NOTES] = serialization.loads(max(notes).state) if notes else {}
         return serialization.dumps(found), all(has_entries(contents[name], count) for name, count in counts.items())
 
-    def read_provisional(self, serial: int) -> Slot | None:
-        """This rank's, as it was written."""
-        return next((slot for _, slot in self._slots_of(self._rank, ("provisional",), serial)), None)
+    def read_provisional(self, serial: int, rank: int) -> Slot | None:
+        """As it was written."""
+        return next((slot for _, slot in self._slots_of(rank, ("provisional",), serial)), None)
 
     def is_final(self, slot: Slot | None) -> bool:
         return slot is not None and not slot.provisional and slot.is_whole and (bool(slot.shard) or not self.sharded)
@@ -143,8 +183,8 @@ class Slots:
             os.close(self._descriptors.popitem()[1])
 
     def _slots_of(self, rank: int, kinds: Sequence[SlotKind], serial: int | None = None) -> Iterator[tuple[Path, Slot]]:
-        for kind, folder, turn in itertools.product(kinds, (self._node.spare, self._node.path), range(_DEPTH)):
-            path = folder / f"{kind}-{turn}.{rank}"
+        places = itertools.product(kinds, (self._node.spare, self._node.path))
+        for path in (folder / f"{kind}-{turn}.{rank}" for kind, folder in places for turn in range(_DEPTHS[kind])):
             if (header := _read_header(path)) and serial in (None, header[0]) and path.stat().st_uid == os.getuid():
                 slot = Slot.decode(read_bytes(path) or b"")
                 if slot and serial in (None, slot.serial):

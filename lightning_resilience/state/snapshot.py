@@ -7,6 +7,7 @@ import torch
 
 from lightning_resilience._util.serialization import StateDict
 from lightning_resilience.state.host_side import HostSide
+from lightning_resilience.state.slots import merge
 
 #: `before_batch` follows a validation or an epoch's end; `finished` follows the last one.
 Moment = Literal["after_batch", "before_batch", "finished"]
@@ -75,8 +76,13 @@ class StepSnapshot(NamedTuple):
     step: int
     moment: Moment
     shared: SharedState
-    #: This rank's own state, as plain data.
-    local: bytes
+    #: This rank's provisional state, if it has one, and what may differ from that.
+    recorded: tuple[bytes, bytes]
+
+    @property
+    def local(self) -> bytes:
+        """This rank's own state, as plain data."""
+        return merge(*self.recorded)
 
 
 class Overtaken(Exception):

@@ -55,7 +55,7 @@ def _only_records_statistics(module: nn.Module) -> bool:
 class BufferSyncer(StateSource):
     """One model's, from the strategy's set-up to its teardown."""
 
-    key, needs_end_of_step = "buffer sync", False
+    key, needs_end_of_step, is_bulky = "buffer sync", False, True
 
     def __init__(
         self, model: nn.Module, policy: NamedPolicy | BufferSync, ignored: Collection[str], device: torch.device

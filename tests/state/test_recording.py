@@ -1,6 +1,9 @@
+import random
+import shutil
 import threading
 
 import numpy as np
+import pytest
 import torch
 import torchmetrics
 from torch import nn
@@ -51,7 +54,7 @@ def test_changes_between_probes_are_reported():
 
 def test_an_update_waits_for_a_save_and_a_save_never_sees_an_update():
     gate = UpdateGate()
-    gate.arrive(StepSnapshot(3, 1, "after_batch", {}, b""))
+    gate.arrive(StepSnapshot(3, 1, "after_batch", {}, (b"", b"")))
     update = threading.Thread(target=gate.leave, args=(6,))
     with gate.reading(3) as held:
         update.start()
@@ -75,6 +78,27 @@ def test_a_half_written_slot_is_ignored_and_the_one_before_is_kept(tmp_path):
     assert slots.read(0, 9) is None
 
 
+def test_a_snapshot_keeps_the_provisional_state_that_it_amends(tmp_path):
+    def read(serial):
+        state = serialization.loads((slot := slots.read(0, serial)).state)
+        return slot.provisional, state["bulk"], state["count"]
+
+    def step(serial, between=int):
+        slots.write_provisional(serial, serialization.dumps({"bulk": serial, "count": 0}), ())
+        between()
+        slots.amend(serial, serialization.dumps({"count": 1}), b"", ())
+
+    slots = Slots(Node(folder := tmp_path / "scratch", {}), 0)
+    for serial in (3, 6, 9):
+        step(serial)
+    for serial in range(12, 30, 3):  # backward passes of manual optimization, with no update
+        slots.write_provisional(serial, serialization.dumps({"bulk": serial, "count": 0}), ())
+    assert list(map(read, (6, 9, 27))) == [(False, 6, 1), (False, 9, 1), (True, 27, 0)]
+    step(30, lambda: shutil.rmtree(folder))
+    assert read(30) == (False, 30, 1)
+    slots.close()
+
+
 def test_buffers_are_recorded_whatever_happens_to_them_between_two_steps():
     model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(2))
     model.register_buffer("later", None)
@@ -94,11 +118,14 @@ def test_buffers_are_recorded_whatever_happens_to_them_between_two_steps():
         torch.testing.assert_close(found, dict(model.named_buffers()), rtol=0, atol=0)
 
 
-def test_numpys_spare_normal_value_is_recorded_though_using_it_moves_no_generator():
+@pytest.mark.parametrize(
+    ("normal", "uniform"), [(np.random.randn, np.random.rand), (lambda: random.gauss(0, 1), random.random)]
+)
+def test_a_spare_normal_value_is_recorded_though_using_it_moves_no_generator(normal, uniform):
     source = RandomNumbers(torch.device("cpu"), list)
-    for draw in (np.random.randn, np.random.randn, int, np.random.rand, np.random.randn, np.random.randn):
+    for draw in (normal, normal, int, uniform, uniform, normal, normal):
         draw()
-        state, expected = source.capture(), np.random.randn(2).tolist()
+        state, expected = source.capture(), (normal(), normal())
         source.restore(state, own=True)
-        assert np.random.randn(2).tolist() == expected
+        assert (normal(), normal()) == expected
         source.restore(state, own=True)
