@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -47,9 +47,23 @@ def group_members() -> dict[str, list[int]]:
     return {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
 
 
-def flight_records() -> dict[str, list[dict[str, Any]]]:
+class FlightRecord(TypedDict, total=False):
+    """What the package reads of an entry of Flight Recorder."""
+
+    record_id: int
+    process_group: tuple[str, str]
+    collective_seq_id: int
+    profiling_name: str
+    is_p2p: bool
+    retired: bool
+    thread_id: str
+    input_sizes: list[list[int]]
+    input_dtypes: list[str]
+
+
+def flight_records() -> dict[str, list[FlightRecord]]:
     """Flight Recorder's entries for each back end, without their stacks."""
-    records: dict[str, list[dict[str, Any]]] = {}
+    records = {}
     for backend, function in (("gloo", "_dump_fr_trace"), ("nccl", "_dump_nccl_trace")):
         dump = getattr(torch._C._distributed_c10d, function, None)
         records[backend] = pickle.loads(dump(True, False, False)).get("entries", []) if dump else []

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypedDict, cast
 
 from lightning_resilience._util.shapes import check_shape
 from lightning_resilience.diagnosis.incident import IncidentJson, read_incidents
-from lightning_resilience.runs.goodput import Attempt, Figures, figures
+from lightning_resilience.runs.goodput import Figures, figures
 from lightning_resilience.runs.names import checkpoints_among, looks_whole
 from lightning_resilience.runs.record import parse_record
 from lightning_resilience.runs.status_file import FORMAT, CallStatus, RankStatus
@@ -22,6 +22,13 @@ class InputError(Exception):
     """Printed without a traceback."""
 
 
+class NewestCheckpoint(TypedDict):
+    """Of those that look whole."""
+
+    step: int
+    path: str
+
+
 class RunSummary(Figures):
     """What `--json` prints."""
 
@@ -30,8 +37,8 @@ class RunSummary(Figures):
     time: float
     ranks: list[RankStatus]
     deadlines: dict[str, float]
-    checkpoint: dict[str, Any] | None
-    attempts: list[dict[str, Any]]
+    checkpoint: NewestCheckpoint | None
+    attempts: list[dict[str, float]]
     calls: list[CallStatus]
     incidents: list[IncidentJson]
     #: A sentence on each file that could not be read.
@@ -71,8 +78,8 @@ def read_run(path: Path) -> RunSummary:
         "ranks": last.get("ranks", []),
         "deadlines": last.get("deadlines", {}),
         "checkpoint": newest and {"step": newest.step, "path": str(folder / "checkpoints" / newest.name)},
-        **figures([Attempt(**fields) for fields in attempts], until),
-        "attempts": attempts,
+        **figures(attempts, until),
+        "attempts": [attempt._asdict() for attempt in attempts],
         "calls": calls,
         "incidents": incidents,
         "damage": list(dict.fromkeys(damage)),

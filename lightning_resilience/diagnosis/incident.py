@@ -57,10 +57,14 @@ class Incident:
     saved: str | None = None
     #: For a verdict from a log: the `file`, `line` and `text` that it relies on.
     quotes: Sequence[Mapping[str, object]] = field(default_factory=list)
-    #: The fields of a `Divergence`.
+    #: As the file holds `diverged`.
     divergence: Mapping[str, Any] | None = None
     #: One entry for each rank that anything is known about.
     ranks: list[RankOverview] = field(default_factory=list)
+
+    @property
+    def diverged(self) -> Divergence | None:
+        return None if self.divergence is None else Divergence(**self.divergence)
 
     def headline(self) -> list[str]:
         return [self.summary, *(f"  {line}" for line in (self.line, *self.details, self.remedy) if line)]

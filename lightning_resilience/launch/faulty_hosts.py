@@ -48,7 +48,7 @@ def repeated_fault(history: Sequence[tuple[Incident, Collection[str]]], host: st
     """`history` has each incident with its culprits' hosts. What moves from host to host is the script's fault."""
     in_a_row: list[Incident] = []
     for incident, hosts in history:
-        if incident.divergence and incident.divergence["action"] != "rollback":
+        if incident.diverged and incident.diverged.action != "rollback":
             in_a_row = in_a_row[:-1]  # the repeat has shown that the one before was the data's fault too
         elif incident.kind in ("killed", "hang", "diverged") and hosts:
             in_a_row = [*in_a_row, incident] if set(hosts) == {host} else []

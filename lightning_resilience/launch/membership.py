@@ -30,6 +30,7 @@ from lightning_resilience.comm.rendezvous import (
 )
 from lightning_resilience.comm.store import StoreLink, connect, host_store
 from lightning_resilience.comm.waiting import polls
+from lightning_resilience.diagnosis.divergence import Divergence
 from lightning_resilience.diagnosis.verdict import missing_at_startup
 from lightning_resilience.launch.agent_launcher import AgentLauncher
 from lightning_resilience.launch.invocation import is_own_script
@@ -68,15 +69,20 @@ class Notice(NamedTuple):
     skip_key: str | None = None
     #: Tells the calls that share a folder apart.
     call_key: str = ""
-    #: How many attempts have begun to train, the fields of each `Divergence` so far, and whether one was warned of.
+    #: How many attempts have begun to train, the run's divergences so far, and whether one was warned of.
     attempts: int = 0
-    divergences: Sequence[Mapping[str, Any]] = ()
+    divergences: Sequence[Divergence] = ()
     has_warned: bool = False
     #: Whether no attempt has begun to train since the last of those.
     has_just_diverged: bool = False
     #: In place of all that: the type and the text of an error, or an earlier attempt's last words.
     error: Sequence[str] = ()
     refusal: Sequence[str] = ()
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Notice":
+        notice = cls(*fields)
+        return notice._replace(divergences=list(map(Divergence._make, notice.divergences)))
 
 
 class RunChoice(NamedTuple):
@@ -178,7 +184,7 @@ def join(
         met = _meet(place, launcher, store, notice, startup.limit, "start-up")
     except RanksMissing as missing:
         _fail_startup(missing, startup, launcher, call, lambda: folder or choose_run().open_folder(launcher.job))
-    _obey(notice := Notice(*met.notice), rank, launcher)
+    _obey(notice := Notice.from_json(met.notice), rank, launcher)
     if whole_job or not PROCESS.peers:
         for failure in PROCESS.pending_failures[:]:
             failure.every_rank_went_on()
@@ -289,7 +295,7 @@ def _decide(
         job_store.put(f"call-site/{identity.site}", str(os.getpid()).encode())
     facts = record["loggers"], record["finished"], not record["attempts"], bool(pinned)
     fired = Counter(filter(None, (found.default_timeout for found in incidents)))
-    troubles = len(record["attempts"]), [found.divergence for found in incidents if found.divergence]
+    troubles = len(record["attempts"]), [found.diverged for found in incidents if found.diverged]
     notice = Notice(folder.encode(), fired, *facts, skip_key, identity.exact_pin, *troubles, record["has_warned"])
     return folder, notice._replace(has_just_diverged=has_just_diverged(incidents, record["attempts"]))
 

@@ -266,9 +266,9 @@ class FailureHandler:
             files = membership.folder.checkpoints
             # A script that every rank raises in may handle the error, and go on.
             files.restart_follows = self._restart_follows(incident) and not finding.unanimous
-            if incident.divergence:
+            if diverged := incident.diverged:
                 with suppress(OSError):  # the next attempt does it too
-                    files.discard_after(incident.divergence["good"], removes=control.rank == control.leader)
+                    files.discard_after(diverged.good, removes=control.rank == control.leader)
             with self._minding_the_kill(speaks and incident.kind == "preempted"):
                 outcome = self._save(finding)
             saved = outcome.describe(finding.step)

@@ -62,5 +62,5 @@ def _name_to_resume(root: Root, identity: Identity, start: str | None) -> str:
 def _has_written(folder: RunFolder, file: str) -> bool:
     with suppress(OSError, IndexError):
         alive = max(path.stat().st_mtime for path in folder.path.glob("*/*"))
-        return bool(folder.record()["attempts"][0]["began"] - 1 <= os.stat(file).st_mtime <= alive + _LAST_WRITES)
+        return bool(folder.record()["attempts"][0].began - 1 <= os.stat(file).st_mtime <= alive + _LAST_WRITES)
     return False

@@ -30,7 +30,7 @@ class RunRecord(TypedDict):
 
     id: str
     finished: bool
-    attempts: list[dict[str, Any]]
+    attempts: list[Attempt]
     loggers: list[LoggerRecord]
     particulars: str | None
     #: Set from the end of the call to the end of its script. Only a call with the same key may skip the work.
@@ -50,8 +50,8 @@ def parse_record(data: bytes | None, path: object, on_damage: Callable[[str], ob
             raise ValueError("it has no format")
         record = empty | found
         if record["format"] == FORMAT:
+            check_shape(record | {"attempts": []}, RunRecord)
             record["attempts"] = _read_attempts(record["attempts"], path, on_damage)
-            check_shape(record, RunRecord)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged ({error}). Delete that file to resume from the checkpoints.") from None
     if record["format"] != FORMAT:
@@ -61,23 +61,27 @@ def parse_record(data: bytes | None, path: object, on_damage: Callable[[str], ob
     return cast(RunRecord, record)
 
 
-def _read_attempts(found: Any, path: object, on_damage: Callable[[str], object]) -> list[dict[str, Any]]:
+def encode_record(record: Mapping[str, Any]) -> bytes:
+    return json.dumps({**record, "attempts": [found._asdict() for found in record["attempts"]]}, indent=1).encode()
+
+
+def _read_attempts(found: Any, path: object, on_damage: Callable[[str], object]) -> list[Attempt]:
     """A damaged one keeps its place, since a divergence is dated by their number."""
-    attempts: list[dict[str, Any]] = []
+    attempts = []
     for fields in found if isinstance(found, list) else [found]:
         try:
             check_shape(fields, Attempt)
-            attempts.append(Attempt(**fields)._asdict())
+            attempts.append(Attempt(**fields))
         except (ValueError, TypeError):
             on_damage(f"{path} has a damaged entry in 'attempts', so the run's goodput and times are not known.")
-            attempts.append(Attempt(time.time(), 0)._asdict())
+            attempts.append(Attempt(time.time(), 0))
     return attempts
 
 
-def has_just_diverged(incidents: Sequence[Incident], attempts: Sequence[Mapping[str, Any]]) -> bool:
+def has_just_diverged(incidents: Sequence[Incident], attempts: Sequence[Attempt]) -> bool:
     """Checkpoints are removed for it, so the time must agree too: a new record counts its attempts from 1 again."""
     for incident in reversed(incidents):
-        if incident.divergence:
-            is_counted = 0 < len(attempts) == incident.divergence["attempts"]
-            return is_counted and attempts[-1]["began"] < incident.time + _CLOCKS_APART
+        if diverged := incident.diverged:
+            is_counted = 0 < len(attempts) == diverged.attempts
+            return is_counted and attempts[-1].began < incident.time + _CLOCKS_APART
     return False

@@ -18,7 +18,7 @@ from lightning_resilience._util.files import read_bytes, write_bytes
 from lightning_resilience.diagnosis.incident import Incident, read_incident, read_incidents
 from lightning_resilience.runs.checkpoint_files import CheckpointFiles
 from lightning_resilience.runs.lease import Lease
-from lightning_resilience.runs.record import RECORD_NAME, RunRecord, parse_record
+from lightning_resilience.runs.record import RECORD_NAME, RunRecord, encode_record, parse_record
 from lightning_resilience.runs.storage import Root, Storage, retried
 
 
@@ -157,7 +157,7 @@ class RunFolder:
             say(f"{damage} The run goes on without it.")
 
     def update(self, *, upload: bool = False, **changes: object) -> None:
-        data = json.dumps({**self.record(), **changes}, indent=1).encode()
+        data = encode_record({**self.record(), **changes})
         self._write(self.path / RECORD_NAME, data)
         if upload and self._remote:
             self._remote.write(RECORD_NAME, data)

@@ -58,7 +58,7 @@ class Checkpointing(LoopListener):
         seconds, trusts = 2 * parts.phases.deadlines.of("setup").limit, restarted or parts.settings.resume
         with parts.phases.within("setup"):
             if member.notice.has_just_diverged:  # a save that was under way may have ended since
-                good = member.notice.divergences[-1]["good"]
+                good = member.notice.divergences[-1].good
                 files.discard_after(good, removes=member.control.rank == member.control.leader)
             files.is_in_doubt = True
             found = agree_on_checkpoint(member.control, files, seconds, restarted=restarted, trust_other_hosts=trusts)

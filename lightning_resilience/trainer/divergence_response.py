@@ -29,9 +29,9 @@ class DivergenceResponse(LoopListener):
         member, self._parts, self._trainer = parts.membership, parts, parts.trainer
         self._control, self._folder, self._notice = member.control, member.folder, member.notice
         self.acts = parts.settings.on_divergence != "warn"
-        self.earlier = [Divergence(**fields) for fields in member.notice.divergences]
+        self.earlier, step = member.notice.divergences, parts.trainer.global_step
         #: The one that this attempt repeats, until it has passed.
-        self.on_trial = next((d for d in self.earlier[-1:] if d.action == "rollback"), None)
+        self.on_trial = next((d for d in self.earlier[-1:] if d.action == "rollback" and step <= d.step), None)
         self.is_done = not self.acts and member.notice.has_warned
         #: Kept where there are two ranks. It reaches back to the last comparison of their weights.
         self.trail: deque[tuple[int, int]] = deque(

@@ -43,7 +43,7 @@ class GoodputTracker(LoopListener):
         self._current = Attempt(time.time(), self._trainer.global_step, wall=useful_seconds, useful=useful_seconds)
         if not self._trainer.is_global_zero:
             return
-        earlier = [Attempt(**fields) for fields in folder.record()["attempts"]]
+        earlier = folder.record()["attempts"]
         if earlier:
             holder = folder.lease.previous if folder.lease else None
             self._current = goodput.next_attempt(
@@ -51,7 +51,7 @@ class GoodputTracker(LoopListener):
             )
         self.attempts = [*earlier, self._current]
         with suppress(OSError):  # a save will tell of that
-            folder.update(attempts=[attempt._asdict() for attempt in self.attempts])
+            folder.update(attempts=self.attempts)
         self.log()
 
     def log(self) -> None:

@@ -116,7 +116,7 @@ class Resume(LoopListener):
             state.goodput.begin_training(loop["useful_seconds"])
             serial = serial_of(internals.batches_done(trainer), saved.moment)
             # After a rollback the loss is meant to differ.
-            if all(fields["good"] < serial for fields in self._parts.membership.notice.divergences):
+            if all(found.good < serial for found in self._parts.membership.notice.divergences):
                 self._check.expect(notes, is_known_inexact=bool(saved.differences or self._differences))
             for timer in internals.callbacks(trainer):
                 if "Timer" in lightning_classes(timer):  # `max_time` does not count the resume

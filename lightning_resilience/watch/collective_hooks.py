@@ -103,7 +103,7 @@ def _recorded(
     for backend, entries in torch_private.flight_records().items():
         if not entries or entries[0]["record_id"]:  # it is switched off, or has forgotten its oldest entries
             begun |= {f"{backend}/{name}": UNCOUNTED for name in groups}
-        numbered: dict[tuple[str, int], list[dict[str, Any]]] = {}
+        numbered: dict[tuple[str, int], list[torch_private.FlightRecord]] = {}
         for entry in entries:
             if not entry["is_p2p"] and (name := entry["process_group"][0]) in groups:
                 numbered.setdefault((f"{backend}/{name}", entry["collective_seq_id"]), []).append(entry)
@@ -118,7 +118,7 @@ def _recorded(
     return pending, recent, begun
 
 
-def _operation(group: str, number: int, entry: dict[str, Any]) -> Operation:
+def _operation(group: str, number: int, entry: torch_private.FlightRecord) -> Operation:
     names = [_DTYPE_ALIASES.get(name.lower(), name.lower()) for name in entry["input_dtypes"]]
     tensors = list(zip(entry["input_sizes"], [getattr(torch, name, None) for name in names], strict=False))
     return Operation(group, number, entry["profiling_name"].partition(":")[2], *_describe(tensors))

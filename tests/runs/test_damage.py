@@ -15,6 +15,7 @@ from lightning_resilience import Artifact, ResilienceCallback, fetch
 from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.cli.main import main
 from lightning_resilience.comm.scratch import scratch_root
+from lightning_resilience.diagnosis.divergence import Divergence
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.runs.record import has_just_diverged, parse_record
 from lightning_resilience.testing import FaultInjector
@@ -160,6 +161,7 @@ def test_an_optional_artifact_that_is_unpickled_first_still_looks_for_the_other_
     [([{"began": 990.0, "step": 0}], True), ([{"began": 9e4, "step": 7}], False), (None, False)],
 )
 def test_a_new_or_damaged_record_does_not_make_an_old_divergence_the_latest_event(attempts, discards):
-    diverged = Incident("diverged", [0], "train_step", 5, "", 1000.0, divergence={"attempts": 1})
+    fields = Divergence("loss", [0], 5, 0, 5, (5, 5), 16, attempts=1)._asdict()
+    diverged = Incident("diverged", [0], "train_step", 5, "", 1000.0, divergence=fields)
     record = parse_record(json.dumps({"format": 1, "attempts": attempts}).encode(), "run.json", bool)
     assert has_just_diverged([diverged], record["attempts"]) == discards

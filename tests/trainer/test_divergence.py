@@ -54,6 +54,13 @@ def test_a_fault_that_does_not_come_again_is_undone_to_the_bit(job, unbroken, ho
     assert how == "spike" or run.batches_redone <= arguments.get("accumulate_grad_batches", 1) - 1
 
 
+@pytest.mark.long
+def test_a_step_that_has_passed_is_not_on_trial_again_after_a_later_failure(job):
+    run = job(partial(scripts.train, "rollback", "data once"), faults=[fault("kill", 1, 13)]).run()
+    assert (run.status, run.verdicts) == (0, [("diverged", [1]), ("killed", [1])])
+    assert run.said.count("has passed this time") == 1
+
+
 @pytest.mark.parametrize(
     ("how", "arguments", "steps", "skipped"),
     [
