@@ -46,6 +46,13 @@ def say(*messages: str) -> None:
         sys.stderr.flush()
 
 
+def say_once(topic: str, message: str) -> None:
+    """In the life of the process."""
+    if topic not in PROCESS.topics_said:
+        PROCESS.topics_said.add(topic)
+        say(message)
+
+
 def rank_ranges(ranks: Iterable[int]) -> list[list[int]]:
     """The start and the stop of each run of consecutive ranks."""
     ranges: list[list[int]] = []
@@ -85,9 +92,7 @@ def surviving(work: str) -> Iterator[None]:
         yield
     except Exception as error:
         _LOGGER.debug(work, exc_info=True)
-        if work not in PROCESS.failed_work:
-            PROCESS.failed_work.add(work)
-            say(f"{work} failed ({error!r}). Training goes on.")
+        say_once(work, f"{work} failed ({error!r}). Training goes on.")
 
 
 class Warn:

@@ -68,7 +68,7 @@ class ProcessState:
     attempt_is_over: bool = False
     last_interrupt: float = float("-inf")
     forked_by_main_thread: bool = False
-    failed_work: set[str] = field(default_factory=set)
+    topics_said: set[str] = field(default_factory=set)
     failed_downloads: set[str] = field(default_factory=set)
     #: Whether the last file had to be downloaded here, as the next will if this process has its own disk or shards.
     waited_for_download_in_vain: bool = False

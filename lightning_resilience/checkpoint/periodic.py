@@ -63,8 +63,9 @@ class PeriodicCheckpointer:
             elif self._control.rank == self._control.leader:
                 watchdog.listen("states-wanted", self._send_states)
         # The last attempt has left that to this one, to restart sooner.
-        self._owes_securing = self._control.rank == 0 and self._folder.checkpoints.newest() is not None
-        if (newest := self._folder.checkpoints.newest()) and not self._folder.checkpoints.in_memory(newest):
+        newest = folder.checkpoints.newest() if self._control.rank == 0 else None
+        self._owes_securing = newest is not None
+        if newest and not folder.checkpoints.in_memory(newest):
             self._secure_inherited()
 
     def _secure_inherited(self) -> None:

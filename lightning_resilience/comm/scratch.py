@@ -9,10 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import say, say_once
 from lightning_resilience._util.files import read_bytes, write_bytes
 from lightning_resilience._util.processes import ProcessId, pid_namespace
-from lightning_resilience._util.this_process import PROCESS
 
 _VARIABLE = "LIGHTNING_RESILIENCE_SCRATCH"
 _PREFIX = "lightning-resilience-"
@@ -31,9 +30,10 @@ def scratch_root() -> Path:
         trouble = "it is full" if os.access(root, os.W_OK) else "it is not writable"
     except OSError as error:
         trouble = str(error.strerror)
-    if chosen and _VARIABLE not in PROCESS.failed_work and os.environ.get("LOCAL_RANK", "0") == "0":
-        PROCESS.failed_work.add(_VARIABLE)
-        say(f"{_VARIABLE}={chosen} can't be used ({trouble}), so {tempfile.gettempdir()} takes its place.")
+    if chosen and os.environ.get("LOCAL_RANK", "0") == "0":
+        say_once(
+            _VARIABLE, f"{_VARIABLE}={chosen} can't be used ({trouble}), so {tempfile.gettempdir()} takes its place."
+        )
     return Path(tempfile.gettempdir())
 
 

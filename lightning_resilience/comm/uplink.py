@@ -9,8 +9,8 @@ from lightning_resilience.comm import heartbeat
 from lightning_resilience.comm.control_store import TICK, ControlStore
 from lightning_resilience.comm.heartbeat import Heartbeat
 
-#: The topics of `ControlStore.report`. `news-TOPIC` changes whenever some host's reports do.
-TOPICS = ("status", "pace", "wait-state")
+#: The topics of `ControlStore.report`, each with a key that changes whenever some host's reports do, if it needs one.
+TOPICS = {"status": None, "pace": None, "wait-state": "news-wait-state"}
 _TIME_TO_TAKE_OVER = 0.5
 
 
@@ -56,12 +56,13 @@ class Uplink:
         control, values = self._control, {}
         if self._has_spoken:
             values[f"pulse.{control.leader}"] = b"%d %s" % (control.rank, self._node.pages[control.rank].raw())
-        for topic in TOPICS:
+        for topic, news in TOPICS.items():
             if (reports := control.reports_here(topic)) != self._sent.get(topic, {}):
                 self._sent[topic] = reports
                 bundle = zlib.compress(json.dumps(list(reports.items())).encode())
                 values[f"{topic}-of-host.{control.leader}"] = bundle
-                values[f"news-{topic}"] = f"{control.rank} {time.monotonic()}".encode()
+                if news:
+                    values[news] = f"{control.rank} {time.monotonic()}".encode()
         if values:
             self._store.put_many({control.store_key(key): value for key, value in values.items()})
 

@@ -36,7 +36,7 @@ class Ending(NamedTuple):
     is_request: bool = False
 
 
-def _read_ending(given_up: bytes, has_left: bytes) -> Ending | None:
+def _read_ending(given_up: bytes, has_left: bytes = b"") -> Ending | None:
     return Ending(*json.loads(given_up)) if given_up else Ending(0, 0) if has_left else None
 
 
@@ -83,7 +83,7 @@ class OtherNodes:
             self._store.put("wanted", secrets.token_hex(8).encode())
         was_held = rank is not None and rank.is_held  # before the read, since the claim's thread writes the key
         ending, holder = self._store.get(["given-up", f"holder.{rank and rank.node}"]) or [b"", b""]
-        self.ending = self.ending or (Ending(*json.loads(ending)) if ending else None)
+        self.ending = self.ending or _read_ending(ending)
         if rank and was_held and holder not in (b"", rank.id):
             rank.is_held = False
 

@@ -64,8 +64,9 @@ class CheckpointFiles:
 
     def newest(self) -> Checkpoint | None:
         """Of those on this host, which include the one that the attempt began from."""
-        found = sorted((c for c in self.local() + self._handed_off() if c.serial <= self.ceiling), reverse=True)
-        return next((c for c in found if self.in_memory(c) or looks_whole(self.path_of(c))), None)
+        handed_off = self._handed_off()
+        found = sorted((c for c in self.local() + handed_off if c.serial <= self.ceiling), reverse=True)
+        return next((c for c in found if c in handed_off or looks_whole(self.path_of(c))), None)
 
     def newest_step(self) -> int | None:
         newest = self.newest()

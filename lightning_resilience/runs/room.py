@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from lightning_resilience._util.console import say
+from lightning_resilience._util.console import say_once
 from lightning_resilience._util.files import PARTIAL_SUFFIX
 from lightning_resilience._util.progress import note_progress
-from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.runs import archive, folder_archive
 from lightning_resilience.runs.names import checkpoints_among, expendable
 
@@ -40,9 +39,9 @@ def _drop_oldest(folder: Path, good_up_to: int | None) -> bool:
     if is_damaged:
         return False
     remove(folder / spare[0].name)
-    if (topic := f"room in {folder}") not in PROCESS.failed_work:
-        PROCESS.failed_work.add(topic)
-        say(f"the disk of {folder} is full, so fewer checkpoints are kept there. Training goes on.")
+    say_once(
+        f"room in {folder}", f"the disk of {folder} is full, so fewer checkpoints are kept there. Training goes on."
+    )
     return True
 
 

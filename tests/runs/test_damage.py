@@ -141,7 +141,7 @@ def test_a_bad_argument_is_named(make, cause):
 
 def test_a_scratch_folder_that_cannot_be_used_is_named_once(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("LIGHTNING_RESILIENCE_SCRATCH", missing := str(tmp_path / "no/such"))
-    monkeypatch.setattr(PROCESS, "failed_work", set())
+    monkeypatch.setattr(PROCESS, "topics_said", set())
     assert scratch_root() == scratch_root() and scratch_root().is_dir()
     assert capsys.readouterr().err.count(f"SCRATCH={missing} can't be used (No such file or directory)") == 1
 
