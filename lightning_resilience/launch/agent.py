@@ -148,27 +148,30 @@ class Agent(SimpleElasticAgent):
         if not attempt.is_over(exits):
             return RunResult(WorkerState.HEALTHY)
         self._run_folder = attempt.link.run_folder() or self._run_folder
-        if attempt.result is None and others and others.ending:
+        if attempt.result is not None:
+            return self._after_incident(attempt, attempt.result)
+        if others and others.ending:
             self._server.end_all()
             return self._finish(self._hear_ending())
-        if attempt.result is None:
-            return self._finish(self._status_without_incident(attempt))
+        return self._finish(self._status_without_incident(attempt))
+
+    def _after_incident(self, attempt: Attempt, result: AttemptResult) -> RunResult:
         if self._attempts == 1:
             seeds.keep(self._job.seeds_file, list(self._job.seeds))
         self._terminated = self._terminated or attempt.link.was_asked_to_stop()
         self._server.end_all()  # first, so that nothing is printed after the verdict
         last_words = ""
-        if decision := self._decide(attempt.result):
-            fault = self._watch.fault_after(attempt.result, attempt.link.first_rank, self._is_interrupted)
+        if decision := self._decide(result):
+            fault = self._watch.fault_after(result, attempt.link.first_rank, self._is_interrupted)
             if fault and self._is_replaced(fault):
                 return self._finish(self._hear_ending() if self._job.node == 0 else 1)
             if not (fault and fault.is_certain):
-                say(*attempt.result.unannounced(), decision)
-                self._doubt_templates(attempt.result)
+                say(*result.unannounced(), decision)
+                self._doubt_templates(result)
                 threading.Thread(target=self._write_behind, daemon=True).start()
                 return self._restart()
-            say(*attempt.result.last_words(last_words := fault.no_spare(socket.gethostname())))
-        incident = attempt.result.incident
+            say(*result.last_words(last_words := fault.no_spare(socket.gethostname())))
+        incident = result.incident
         own_status = attempt.exits.get(incident.culprit_ranks[0], 0) if incident.kind == "exception" else 0
         status = 128 + signal.SIGTERM if self._terminated else max(own_status, 0) or incident.exit_status
         return self._finish(status, last_words)

@@ -7,8 +7,8 @@ import signal
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,7 @@ from lightning_resilience.launch.signals import StopSignals
 from lightning_resilience.recovery.device_recovery import DeviceRecovery
 from lightning_resilience.recovery.guard import RecoveryGuard
 from lightning_resilience.recovery.pending_failure import PendingFailure
+from lightning_resilience.recovery.securing import Securing
 from lightning_resilience.recovery.shutdown import Shutdown
 from lightning_resilience.recovery.verdict import TIME_TO_RAISE, agree_on_verdict, with_overview
 from lightning_resilience.runs.status import StatusReporter
@@ -45,8 +46,6 @@ from lightning_resilience.watch.watchdog import SoftTimeout, Watchdog
 _TIME_TO_CATCH_UP = 10.0
 _TIME_TO_OFFER = 1.0
 _TIME_FOR_HOOK = 5.0
-# Slurm kills 30 s after its SIGTERM.
-_TIME_BEFORE_A_KILL = 18.0
 # A wait in a collective that lasts this long will not end by itself, given that another rank has failed.
 _STUCK_AFTER = 0.25
 _CALLS_FOR_AN_ABORT = 24
@@ -92,9 +91,8 @@ class FailureHandler:
         self._collective_log, self._queue, self._lasting = collective_log, queue, lasting
         self._device = DeviceRecovery(self._control, gate, queue, membership.pause)
         self._on_incident, self._status = on_incident, StatusReporter(self._control, phases, membership.folder)
-        self._guard = RecoveryGuard(self._control)
+        self._guard, self._securing = RecoveryGuard(self._control), Securing(membership)
         self._threads: list[threading.Thread] = []
-        self._is_terminated = False  # written by the watchdog
         # Written by the training thread:
         self._raised: _Raised | None = None
         self._finishing = False
@@ -183,7 +181,7 @@ class FailureHandler:
     def _on_tick(self, signals: bytes) -> None:
         self.signals.notice(signals)
         if signal.SIGTERM in signals and self._stop is None:
-            self._is_terminated = True
+            self._securing.is_terminated = True
             self._membership.launcher.note_request_to_stop()
         if self._membership.launcher.is_gone():
             self.signals.received = self.signals.received or signal.SIGHUP
@@ -269,7 +267,7 @@ class FailureHandler:
             if diverged := incident.diverged:
                 with suppress(OSError):  # the next attempt does it too
                     files.discard_after(diverged.good, removes=control.rank == control.leader)
-            with self._minding_the_kill(speaks and incident.kind == "preempted"):
+            with self._securing.minding_the_kill(speaks=speaks and incident.kind == "preempted"):
                 outcome = self._save(finding)
             saved = outcome.describe(finding.step)
             if not speaks and not control.can_hear(first := finding.responsive[0]) and first in control.node.processes:
@@ -282,26 +280,14 @@ class FailureHandler:
         hook = Worker("hook", partial(self._tell_user, whole))  # only now, so that it can't delay the save
         if not membership.launcher.speaks_last and not self._deliberate:  # our agent sees to it, or its next attempt
             writers = {finding.responsive[0], finding.responsive[0] if outcome.saver is None else outcome.saver}
-            self._secure(writers, speaks=speaks and incident.kind == "preempted")
+            limit = self._phases.deadlines.of("checkpoint").limit
+            self._securing.await_upload(writers, limit, speaks=speaks and incident.kind == "preempted")
         hook.join(_TIME_FOR_HOOK)
         grace = LONG_GRACE if finding.unanimous or incident.kind == "preempted" else SHORT_GRACE
         result = AttemptResult(
             incident, membership.call, str(membership.folder.path), outcome.step, saved, not finding.unanimous, grace
         )
         return finding, Shutdown(membership, result, finding.responsive)
-
-    @contextmanager
-    def _minding_the_kill(self, speaks: bool) -> Iterator[None]:
-        timer = threading.Timer(
-            _TIME_BEFORE_A_KILL, partial(self._membership.launcher.before_being_killed, is_saved=False)
-        )
-        timer.name, timer.daemon = "resilience-requeue", True
-        if speaks and self._is_terminated:
-            timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
 
     def _save(self, finding: Finding) -> Outcome:
         # A step whose all-reduce is complete on one rank can be finished on all that are alive.
@@ -330,27 +316,6 @@ class FailureHandler:
                 self._on_incident(json.loads(incident.encode()))
         except Exception as error:
             say(f"on_incident failed: {error!r}")
-
-    def _secure(self, writers: set[int], *, speaks: bool) -> None:
-        """No rank leaves before the upload is done, since a launcher then gives the rest only seconds."""
-        control = self._control
-
-        def secure() -> None:
-            self._membership.folder.secure()
-            with suppress(OSError):
-                control.put(f"secured.{control.rank}", b"1")
-
-        if control.rank in writers:
-            stalls.start_reporting(control, f"securing.{control.rank}", secure)
-        keys = [f"securing.{rank}" for rank in writers]
-        for _ in stalls.polls_while_moving(control, keys, self._phases.deadlines.of("checkpoint").limit):
-            done = control.collect("secured", sorted(writers))
-            if not any(control.can_hear(rank) for rank in writers - done.keys()):
-                return
-            if speaks and self._is_terminated:
-                self._membership.launcher.before_being_killed(is_saved=True)
-        if control.rank in writers:
-            say(f"no longer waiting for the storage. The checkpoint stays in {self._membership.folder.path}.")
 
     def _time_to_catch_up(self, incident: Incident) -> float:
         return 0.0 if self._control.rank in incident.culprit_ranks else _TIME_TO_CATCH_UP
