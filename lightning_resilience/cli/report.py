@@ -101,7 +101,7 @@ def _timeline(run: RunSummary) -> Iterator[str]:
         ]
         yield _row(f"attempt {number}", "".join(bars))
     saves = {step: moment for call in calls for moment, step in call["checkpoints"]}
-    saves = {attempt["step"]: attempt["began"] for attempt in run["attempts"][1:] if attempt["step"]} | saves
+    saves = {int(attempt["step"]): attempt["began"] for attempt in run["attempts"][1:] if attempt["step"]} | saves
     yield _row(
         "checkpoints", "".join(mark(at, "&#9670;", _COLOURS["saving"], f"step {step}") for step, at in saves.items())
     )

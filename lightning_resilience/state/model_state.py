@@ -9,6 +9,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_resilience._util.serialization import Packed, StateDict, is_ordinary, pack, unpack
 from lightning_resilience.state.source import RankState, StateSource
+from lightning_resilience.state.values import is_metric
 
 #: The most that one step copies.
 CAP_BYTES = 4 * 2**20
@@ -76,7 +77,7 @@ class Metrics(StateSource):
         self._lists: dict[tuple[str, str], _PackedList] = {}
 
     def rescan(self) -> None:
-        self._metrics = {name: module for name, module in modules_of(self._roots) if isinstance(module, Metric)}
+        self._metrics = {name: module for name, module in modules_of(self._roots) if is_metric(module)}
         # Some metrics count in plain attributes, as `RunningMean` does.
         self._counters = {
             name: [key for key, value in vars(metric).items() if type(value) is int]

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
-from torchmetrics import Metric
 
 from lightning_resilience._util.patches import Wrapper
 from lightning_resilience._util.serialization import ATOMS
@@ -58,7 +57,7 @@ def has_attributes_to_follow(module: nn.Module) -> bool:
     """A wrapper such as FSDP's has none, and a metric is a source of its own."""
     homes = [base.__module__ for base in type(module).__mro__ if base not in (nn.Module, object)]
     is_wrapper = all(home.startswith(("torch.", "abc", "typing")) and "torch.nn.modules" not in home for home in homes)
-    return not is_wrapper and not isinstance(module, Metric)
+    return not is_wrapper and not values.is_metric(module)
 
 
 class ObjectGraph:
@@ -114,7 +113,7 @@ class ObjectGraph:
     def candidates(self, owner: Any, path: Path) -> dict[str, Any]:
         """The attributes that may be the script's, going by their names."""
         found, kind = values.attributes_of(owner), type(owner)
-        if isinstance(owner, Metric):
+        if values.is_metric(owner):
             return {name: found[name] for name in (*owner.metric_state, "_update_count")}
         if isinstance(owner, DataLoader) and not self._is_own(kind):
             found = {name: found[name] for name in _LOADERS_PARTS if name in found}

@@ -14,7 +14,7 @@ from dataclasses import is_dataclass
 from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -100,10 +100,15 @@ def _existing_class(name: ClassName) -> type:
 @functools.cache
 def is_plain_object(kind: type, own_packages: frozenset[str]) -> bool:
     """Whether an instance is no more than its attributes. A library's may stand for a connection or a thread."""
-    if issubclass(kind, (*DATA, Metric, SimpleNamespace, Namespace)) or is_dataclass(kind):
+    if issubclass(kind, (*DATA, SimpleNamespace, Namespace)) or Metric in kind.__mro__ or is_dataclass(kind):
         return True
     bases = [base for base in kind.__mro__ if package_of(base) not in ("abc", "typing", "collections")][:-1]
     return bool(bases) and all(package_of(base) in own_packages or is_users(base) for base in bases)
+
+
+def is_metric(value: object) -> TypeGuard[Metric]:
+    """`isinstance` would ask each of its hundreds of subclasses, anew in every attempt."""
+    return Metric in type(value).__mro__
 
 
 def is_users(kind: type) -> bool:

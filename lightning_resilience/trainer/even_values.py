@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_resilience._util.patches import Patches
+from lightning_resilience.state.values import is_metric
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.namespace import Trainer
 from lightning_resilience.trainer.script_objects import stateful_modules
@@ -50,7 +50,7 @@ def _list_states(trainer: Trainer) -> dict[tuple[str, str], list[torch.Tensor]]:
         (name, key): state
         for prefix, root in stateful_modules(trainer).items()
         for name, metric in root.named_modules(prefix=prefix)
-        if isinstance(metric, Metric) and metric.sync_on_compute
+        if is_metric(metric) and metric.sync_on_compute
         for key, state in metric.metric_state.items()
         if isinstance(state, list) and metric._reductions[key] is dim_zero_cat
     }
@@ -59,7 +59,7 @@ def _list_states(trainer: Trainer) -> dict[tuple[str, str], list[torch.Tensor]]:
 @contextmanager
 def leaving_no_trace(trainer: Trainer, results: Any) -> Iterator[None]:
     """For a step on another rank's batch, run only for its collectives. Nothing is logged, and no metric changes."""
-    metrics = {m for root in stateful_modules(trainer).values() for m in root.modules() if isinstance(m, Metric)}
+    metrics = {m for root in stateful_modules(trainer).values() for m in root.modules() if is_metric(m)}
     (patches := Patches()).around(results, "log", lambda *_, **__: None)
     for metric in metrics:
         states = {k: s[:] if isinstance(s, list) else s.clone() for k, s in metric.metric_state.items()}

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
-from torchmetrics import Metric
 
 from lightning_resilience._util.console import Warn
 from lightning_resilience.state.attributes import Attributes
 from lightning_resilience.state.journal import Journals
 from lightning_resilience.state.object_graph import ObjectGraph, has_attributes_to_follow
+from lightning_resilience.state.values import is_metric
 from lightning_resilience.state.variables import Variables
 from lightning_resilience.trainer import internals
 from lightning_resilience.trainer.namespace import Trainer, lightning_classes, namespace_of
@@ -65,7 +65,7 @@ def _lightnings_objects(trainer: Trainer) -> dict[str, Any]:
         "scheduler": enumerate(config.scheduler for config in trainer.lr_scheduler_configs),
         "weight": model.named_parameters(),
         "buffer": model.named_buffers(),
-        "metric": (found for found in stateful_modules(trainer).items() if isinstance(found[1], Metric)),
+        "metric": (found for found in stateful_modules(trainer).items() if is_metric(found[1])),
     }
     return {f"{group} {name}": found for group, members in groups.items() for name, found in members}
 

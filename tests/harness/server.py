@@ -8,6 +8,7 @@ import atexit
 import ctypes
 import gc
 import json
+import numbers
 import os
 import runpy
 import signal
@@ -16,6 +17,8 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -222,6 +225,16 @@ def run(arguments):
         runpy.run_path(str(Path(arguments[0]).absolute()), run_name="__main__")
 
 
+def spare_each_fork():
+    """Of work that has nothing to do with its job."""
+    for finalizer in list(weakref.finalize._registry):  # torch takes its operators apart at exit
+        finalizer.atexit = False
+    tensor, metric = sys.modules["torch"].Tensor, sys.modules["torchmetrics"].Metric
+    for kind in (tensor, dict, list, tuple, int, float, str):  # the first answer takes a walk over all subclasses
+        for abstract in (metric, numbers.Number, Mapping, Sequence):
+            issubclass(kind, abstract)
+
+
 if __name__ == "__main__":
     import aiohttp  # noqa: F401
     import hydra  # noqa: F401 (Lightning's launcher imports it)
@@ -241,6 +254,7 @@ if __name__ == "__main__":
     import lightning_resilience.plugins.sharded_strategies
     import lightning_resilience.testing  # noqa: F401
 
+    spare_each_fork()
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # end with the test run
     sys.dont_write_bytecode = False  # or each process would compile the scripts again
     become(sys.argv[1], serve(sys.argv[1]))
