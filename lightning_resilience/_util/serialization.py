@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from lightning_resilience._util.pages import copy_on_host
 from lightning_resilience._util.patches import setting
 from lightning_resilience._util.progress import note_progress
 
@@ -201,15 +202,23 @@ def copy_to_host(state: Any, spare: dict[object, list[torch.Tensor]] | None = No
         key = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()) if is_ordinary(leaf) else id(leaf)
         if key not in copies:
             note_progress()
-            if spare is None or not is_ordinary(leaf) or leaf.nbytes <= SMALL_TENSOR_BYTES:
+            if not is_ordinary(leaf) or leaf.nbytes <= SMALL_TENSOR_BYTES:
                 copies[key] = leaf.detach().to("cpu", copy=True)
-            elif fitting := spare.get((leaf.dtype, leaf.shape)):
+            elif spare and (fitting := spare.get((leaf.dtype, leaf.shape))):
                 copies[key] = fitting.pop().copy_(leaf.detach())
             else:
-                copies[key] = torch.empty_like(leaf, device="cpu", pin_memory=leaf.is_cuda).copy_(leaf.detach())
+                copies[key] = _fresh_copy(leaf.detach(), is_for_reuse=spare is not None)
         return copies[key]
 
     return _rebuild(state, copy_leaf)
+
+
+def _fresh_copy(tensor: torch.Tensor, *, is_for_reuse: bool) -> torch.Tensor:
+    if tensor.is_cpu:
+        return copy_on_host(tensor)
+    if not is_for_reuse:  # beside a stuck device, pinning could wait for ever
+        return tensor.to("cpu", copy=True)
+    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
 
 
 def _deep_copy(leaf: Any) -> Any:

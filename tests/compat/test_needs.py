@@ -26,6 +26,7 @@ ALL_NEEDS = [
 PYTHONS_OWN = {"_exit", "_getframe", "_current_frames", "_replace", "_asdict", "_make", "_semlock", "_get_value"}
 # Each is read with a default, as it exists only in some versions or set-ups, or is a mere word and no attribute.
 NEVER_REQUIRED = {
+    "_swap_data_ptr_",
     *("_val_check_time_interval", "_inter_node_pg", "_get_file_writer", "_checkpoint_wrapped_module", "_orig_mod"),
     *("_snapshot", "_worker_snapshots", "_pytest", "_single", "_call_", "_all_gather_base", "_hparams_name"),
     *("_sampler_list", "_hparams", "_fsdp", "_is_fsdp", "_flat_param", "_dataloader", "_cached_frozen_trial"),
