@@ -22,7 +22,7 @@ def strike(server, folder, faults, seed):
     for kind in MUST_BE_ZERO:
         print(f"{kind}: {sum(found == kind for found, _ in tally.problems)}")
     for way, count in tally.faults_in.items():
-        print(f"{way}: {tally.steps_lost[way]} steps lost in {count} faults")
+        print(f"{way}: {tally.steps_lost[way]} batches trained again in {count} faults")
     return not tally.problems
 
 

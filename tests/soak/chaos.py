@@ -1,5 +1,6 @@
 """Strikes a training job again and again at random moments, and counts what must never happen."""
 
+import itertools
 import os
 import random
 import shutil
@@ -27,6 +28,7 @@ SIGNALS = {
 FAULTS = [*SIGNALS, "terminate", "two at once", "during a save", "during a recovery", "nan", "flip_bit"]
 WAYS = ["ddp", "untidy sampler", "untidy stream", "fsdp", "fsdp2"]
 MUST_BE_ZERO = ["hangs", "leftover processes", "unloadable checkpoints", "wrong culprits", "silent differences"]
+MUST_BE_ZERO += ["finished steps lost"]
 # Far above a step's time, but short enough to wait for.
 TIMEOUTS = dict.fromkeys(("train_step", "eval_step", "epoch_end"), 3) | dict.fromkeys(
     ("startup", "setup", "first_step", "checkpoint", "rank_zero", "teardown"), 10
@@ -71,6 +73,7 @@ class Ordeal:
             job.server.clean_up(0)
             return self._note("hangs", error)
         self._check_culprits()
+        self._check_steps()
         flips = (found["divergence"] for found in job.incidents if "replicas" in found["summary"])
         rolled_back = sum(found["step"] - found["good_step"] for found in flips)
         self._tally.steps_lost[self._way] += max(job.batches_redone - rolled_back, 0)
@@ -178,9 +181,27 @@ class Ordeal:
                 if path.exists():
                     self._note("unloadable checkpoints", f"{path.name}: {error!r}")
 
+    def _all_strikes(self):
+        return self._strikes + [(event["time"], event["rank"]) for event in self._job.events("doomed", None)]
+
+    def _check_steps(self):
+        """Under DDP a step is finished once any rank has gone on from it. With shards, all must have."""
+        job, finished_by = self._job, min if self._way.startswith("fsdp") else max
+        began = job.events("began", None)
+        flips = [event["time"] for event in job.events("doomed", None) if event["at"] == "flip_bit"]
+        firsts = sorted({event["pid"]: event["time"] for event in job.events("began", 0)[::-1]}.values())
+        launches = [event["time"] for event in job.events("launched", None)]
+        starts = [max(launch for launch in launches if launch < first) for first in firsts]
+        for start, end in itertools.pairwise(starts):
+            last = {event["rank"]: event["at"] for event in began if start < event["time"] < end}
+            resumed = next(event["at"] for event in began if event["time"] > end)
+            struck = {rank for when, rank in self._all_strikes() if start < when < end}
+            has_good_copy = not struck >= {*range(job.ranks)} and not any(start < flip < end for flip in flips)
+            if has_good_copy and len(last) == job.ranks and resumed < finished_by(last.values()):
+                self._note("finished steps lost", f"the ranks had begun {last}, and went on from {resumed}")
+
     def _check_culprits(self):
-        job = self._job
-        strikes = self._strikes + [(event["time"], event["rank"]) for event in job.events("doomed", None)]
+        job, strikes = self._job, self._all_strikes()
         launches = [event["time"] for event in job.events("launched", None)]
         for incident in job.incidents:
             attempt_began = max(began for began in launches if began < incident["time"])

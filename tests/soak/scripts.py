@@ -122,7 +122,7 @@ class Diverges(pl.Callback):
         for fault, act in (("nan", lambda: spoil(loss)), ("flip_bit", lambda: flip_bit(model))):
             if (order := FOLDER / f"{fault}-{RANK}").exists():
                 order.unlink()
-                record("doomed")
+                record("doomed", fault)
                 act()
 
 
@@ -134,7 +134,7 @@ def victim(way, epochs, cadence):
     AgentLauncher.enter_call = lambda *arguments: (record("launched"), enter_call(*arguments))
     arguments = {"max_epochs": epochs, "callbacks": [DiesWhileSaving()], "callback": {"every_n_train_steps": cadence}}
     arguments["callback"]["on_divergence"] = "rollback"
-    arguments["callbacks"].append(Diverges())
+    arguments["callbacks"] += [Diverges(), At("on_train_batch_start", lambda t: record("began", t.global_step))]
     if way.startswith("untidy"):
         untidy(way.removeprefix("untidy "), **arguments)
     else:
