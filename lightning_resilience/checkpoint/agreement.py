@@ -72,7 +72,11 @@ class _Agreement:
             )
         except (OSError, ValueError) as error:
             return {"has": None, "error": str(error)}
-        return {"has": newest, "is_folder": newest is not None and files.path_of(newest).is_dir()}
+        if newest is None:
+            return {"has": None}
+        # Only a folder can be gone by now: another host has found damage in its own share.
+        path = files.path_of(newest)
+        return {"has": newest, "is_folder": path.is_dir() or not (path.exists() or files.in_memory(newest))}
 
     def _decide(self, turn: int) -> dict[str, object]:
         ranks = self._control.leaders

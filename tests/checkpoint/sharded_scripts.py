@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_resilience.checkpoint import schedule, shard_format, step_copies
 from lightning_resilience.runs import checkpoint_files, folder_archive
 from tests.harness.sharded import Sharded, fit_sharded
-from tests.harness.toy import BATCH_SIZE, FOLDER, RANK, SETTINGS, At, Points, digest, first_time, pl, record
+from tests.harness.toy import BATCH_SIZE, FOLDER, RANK, SETTINGS, At, Points, digest, first_time, gate, pl, record
 
 
 class Average(pl.Callback):
@@ -102,6 +102,20 @@ def notes_its_whole_state(kind):
 
 
 def saves_every_four_steps():
+    """Rank 1's host finds its share of a damaged checkpoint whole, and says so once rank 0 has set that aside."""
+    check = folder_archive.damage_in
+
+    def check_in_turn(folder, is_own_share):
+        if RANK == 0 and os.environ.get("DAMAGED"):
+            gate("checked")
+        damage = check(folder, is_own_share)
+        if RANK == 1 and os.environ.get("DAMAGED"):
+            (FOLDER / "checked").touch()
+            while not list(folder.parent.glob("*.damaged")):
+                time.sleep(0.01)
+        return damage
+
+    folder_archive.damage_in = check_in_turn
     fit_sharded("fsdp2", callback={"every_n_train_steps": 4, "dirpath": os.environ.get("PLACE")})
 
 

@@ -74,12 +74,12 @@ def test_a_checkpoint_consolidates_and_loads_into_another_world_size(job, kind, 
     torch.testing.assert_close(torch.load(run.folder / "whole-2.pt"), whole, rtol=0, atol=0)
 
 
-@pytest.mark.long
 def test_a_damaged_shard_is_found_by_the_host_that_checks_it_and_s3_holds_folders(job, unbroken, s3):
     script = scripts.saves_every_four_steps
     run = job(script, use="callback", launcher="hosts", hosts=[0, 1], faults=[fault("raise", 1, 9)]).run()
     with (run.checkpoints[-1] / "__1_0.distcp").open("r+b") as file:
         file.write(b"xx")
+    run.env["DAMAGED"] = "1"
     assert run.run().results() == unbroken(run)
     assert "the checksum of __1_0.distcp is wrong" in run.said and "resuming at step 8" in run.said
     run = job(script, use="callback", faults=[fault("raise", 1, 3)], env={"PLACE": "s3://bucket/runs"}).run()
