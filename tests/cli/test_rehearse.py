@@ -1,18 +1,27 @@
 import re
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from lightning_resilience.cli.main import main
 from lightning_resilience.cli.rehearse import compare
+from tests.harness.job import TIME_LIMIT
+from tests.harness.server import WarmProcess
 from tests.trainer import habit_scripts as scripts
 
 
 @pytest.fixture
 def rehearse(job, monkeypatch, capsys):
     def run(script, **options):
-        made = job(script, **options)
+        def run_warm(command, env, stdout, stderr):
+            request = {"arguments": command[1:], "env": env, "cwd": str(made.folder), "log": stdout.name}
+            (process := WarmProcess(made.server.address, cold=False, execs=True, **request)).wait(TIME_LIMIT)
+            return process
+
+        if not (made := job(script, **options)).cold:
+            monkeypatch.setattr("lightning_resilience.cli.rehearse.subprocess", SimpleNamespace(run=run_warm))
         monkeypatch.chdir(made.folder)
         for name, value in made.environment().items():
             monkeypatch.setenv(name, value)
@@ -23,7 +32,6 @@ def rehearse(job, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.long
 def test_a_script_that_resumes_exactly_agrees_and_no_real_run_is_touched(rehearse):
     script = partial(scripts.untidy, logger=True, enable_checkpointing=True)
     run, status, output = rehearse(script)
@@ -34,7 +42,7 @@ def test_a_script_that_resumes_exactly_agrees_and_no_real_run_is_touched(rehears
 
 @pytest.mark.long
 def test_one_that_does_not_is_told_from_which_step_on(rehearse):
-    _, status, output = rehearse(scripts.counts_where_nothing_sees_it, use="callback", ranks=1)
+    _, status, output = rehearse(scripts.counts_where_nothing_sees_it, use="callback", ranks=1, cold=True)
     step = re.search(r"saved step (\d+)", output)[1]  # a lone rank gets SIGTERM, and may finish a step more
     assert status == 1 and f"The runs differ from step {step} on, in the loss of rank 0" in output, output
 

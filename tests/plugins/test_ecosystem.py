@@ -24,7 +24,6 @@ def test_a_pytorch_lightning_script_survives_without_importing_lightning(job, un
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "fsdp2"])
-@pytest.mark.long
 def test_so_does_a_sharded_one(job, unbroken, kind):
     run = job(partial(fit_sharded, kind), old_namespace=True, faults=[fault("kill", 1, 8)]).run()
     assert (run.results(), run.verdicts) == (unbroken(run), KILLED)

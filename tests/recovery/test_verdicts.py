@@ -73,7 +73,6 @@ def test_a_segfault_is_named_with_its_line(job):
     assert "ctypes.memset" in run.incidents[0]["line"]
 
 
-@pytest.mark.long
 def test_two_ranks_that_hang_together_are_both_named(job):
     run = job(ranks=3, faults=[fault("hang", 0, 8), fault("hang", 2, 8)], timeouts={"train_step": 3}).run()
     assert (run.faults_fired, run.status, run.verdicts) == (2, 0, [("hang", [0, 2])])

@@ -54,7 +54,6 @@ def test_a_fault_that_does_not_come_again_is_undone_to_the_bit(job, unbroken, ho
     assert how == "spike" or run.batches_redone <= arguments.get("accumulate_grad_batches", 1) - 1
 
 
-@pytest.mark.long
 def test_a_step_that_has_passed_is_not_on_trial_again_after_a_later_failure(job):
     run = job(partial(scripts.train, "rollback", "data once"), faults=[fault("kill", 1, 13)]).run()
     assert (run.status, run.verdicts) == (0, [("diverged", [1]), ("killed", [1])])
@@ -137,7 +136,6 @@ def test_a_flipped_bit_gets_its_warning_and_one_that_keeps_coming_stops_the_job(
     assert (run.status, actions(run)) == (1, ["rollback", "stop"])
 
 
-@pytest.mark.long
 def test_a_save_after_another_failure_takes_no_step_at_which_the_replicas_differ(job, unbroken):
     run = job(partial(scripts.train, "rollback"), ranks=3, faults=[fault("flip_bit", 0, 8), fault("raise", 2, 9)]).run()
     assert "the weights of rank 0 differ" in run.said and "saved step 6" in run.said

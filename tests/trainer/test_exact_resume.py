@@ -219,7 +219,6 @@ def test_a_call_that_differs_after_the_restart_starts_afresh_and_says_so(job):
     assert "differ from before the restart, so it is another run" in run.said
 
 
-@pytest.mark.long
 def test_a_learning_rate_finder_runs_before_the_checkpoint_is_loaded(job, unbroken):
     run = job(scripts.learning_rate_finder, faults=[fault("kill", 1, 10)]).run()
     assert "resuming at step 10." in run.said

@@ -24,7 +24,6 @@ def test_a_loader_goes_to_its_place_without_loading_what_it_skips(job, unbroken,
         assert len(last) == 8 * (2 * 9 if loader is scripts.combined else 9 + 1)
 
 
-@pytest.mark.long
 def test_litdata_gets_each_ranks_state(job, unbroken):
     run = job(scripts.streams_with_litdata, kills=KILLS, env={"LITDATA_DISABLE_VERSION_CHECK": "1"}).run()
     assert (run.results(), run.attempts, "not exactly" in run.said) == (unbroken(run), 5, False)

@@ -65,7 +65,6 @@ def test_a_logger_that_the_script_uses_before_fit_keeps_its_rows_and_the_best_mo
     assert run.events("best")[0]["value"].endswith("version_0/best/epoch=0-step=6.ckpt")
 
 
-@pytest.mark.long
 def test_a_finders_call_takes_no_rows_back(job):
     run = job(scripts.finds_a_learning_rate, faults=[fault("kill", 1, 14)]).run()
     assert (run.attempts, len(val_losses(run.folder / "csv/version_0"))) == (4, 3)
