@@ -7,6 +7,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
+from lightning_resilience.diagnosis.divergence import Divergence
 from lightning_resilience.diagnosis.incident import Incident
 from lightning_resilience.launch import nvml
 from lightning_resilience.launch.faulty_hosts import STRIKES_VARIABLE, repeated_fault, strikes_allowed
@@ -92,7 +93,8 @@ def history(*entries):
     """Each entry is a kind, or a divergence's action, with the culprits' hosts and the minute."""
     found = []
     for kind, hosts, minute in entries:
-        extra = {"divergence": {"action": kind}} if kind in ("rollback", "skip") else {}
+        fields = Divergence("loss", [0], 0, 0, 0, (0, 0), 0, action=kind)._asdict()
+        extra = {"divergence": fields} if kind in ("rollback", "skip") else {}
         extra |= {"default_timeout": "train_step"} if kind == "slow" else {}
         kind = "diverged" if "divergence" in extra else kind.replace("slow", "hang")
         found.append((Incident(kind, [0], "train_step", 0, "", 60.0 * minute, **extra), hosts))
