@@ -1,6 +1,5 @@
 """A model's small buffers, which each step copies."""
 
-import itertools
 import math
 from collections.abc import Collection, Mapping
 from operator import is_
@@ -82,7 +81,7 @@ class Buffers(StateSource):
 
     def capture(self) -> FlatBuffers:
         """One operation for each kind, since a ResNet has hundreds."""
-        found = list(itertools.chain.from_iterable(map(dict.values, filter(None, self._tables.values()))))
+        found = [buffer for table in self._tables.values() if table for buffer in table.values()]
         if (plan := self._plan) is None or not plan.still_holds(found, self._budget.room):
             plan = self._plan = self._make_plan(found)
         self._budget.spend("", plan.size)

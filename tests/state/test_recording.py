@@ -101,6 +101,7 @@ def test_a_snapshot_keeps_the_provisional_state_that_it_amends(tmp_path):
 
 def test_buffers_are_recorded_whatever_happens_to_them_between_two_steps():
     model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(2))
+    model.append(torch.jit.script(nn.BatchNorm1d(2)))  # whose table of buffers is no dict
     model.register_buffer("later", None)
     model.register_buffer("turned", torch.arange(6.0).reshape(2, 3).t())
     (buffers := Buffers({"": model}, budget := CopyBudget(), torch.device("cpu"))).rescan()
