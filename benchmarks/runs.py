@@ -58,6 +58,7 @@ def launcher_of(contender):
 def started(contender, script="trainee.py", **settings):
     # With a shared store, torchrun's restarts of stock Lightning trip over the last attempt's keys.
     env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # pip has compiled the peers, but does not compile an editable install
     with tempfile.TemporaryDirectory() as out, Path(out, "log").open("w") as log:
         command = [*launcher_of(contender), HERE / script, json.dumps({"out": out, "contender": contender, **settings})]
         with subprocess.Popen(command, env=os.environ | env, stdout=log, stderr=log) as process:

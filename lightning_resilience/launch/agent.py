@@ -1,6 +1,8 @@
 """torchelastic's agent, with ranks that are forks and restarts that count progress."""
 
+import gc
 import os
+import queue
 import signal
 import socket
 import sys
@@ -37,7 +39,8 @@ from lightning_resilience.runs.run_folder import RunFolder
 from lightning_resilience.watch.deadlines import STOCK_TIMEOUT
 
 _LOOPBACK = "127.0.0.1"
-_MONITOR_INTERVAL = 0.02
+# A look costs a millisecond, which a rank loses where all cores train. A signal or a rank's end cuts a rest short.
+_MONITOR_INTERVAL, _REST_WHILE_CALM = 0.02, 0.3
 _TIME_BETWEEN_LOOKS, _MOST_MEMORY = 1.0, 0.9
 _WRITTEN_AT_ONCE, _LONGEST_IN_MEMORY = 64 * 2**20, 30.0
 _RUN_AGAIN = "run the script's start-up again"
@@ -45,6 +48,8 @@ _FOR_RANK_ZERO = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 def main(settings: str, to_server: str, server_pid: str) -> None:
+    gc.freeze()
+    gc.enable()
     job, server = Job.decode(settings), ForkServer(inherited_connection(to_server), int(server_pid))
     store = host_store(_LOOPBACK, 0)
     address = (_LOOPBACK, store.port) if job.nodes == 1 else (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
@@ -84,9 +89,15 @@ class Agent(SimpleElasticAgent):
         self._signals: deque[int] = deque()
         self._terminated = False
         self._interrupted_at: float | None = None
+        self._wakeups = queue.SimpleQueue[None]()  # unlike an `Event`, a signal handler may use it
+        signal.signal(signal.SIGCHLD, lambda *_: self._wakeups.put(None))
         for number in (signal.SIGTERM, signal.SIGINT, *_FOR_RANK_ZERO):
             if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, lambda received, _: self._signals.append(received))
+                signal.signal(number, self._hear)
+
+    def _hear(self, number: int, frame: object) -> None:
+        self._signals.append(number)
+        self._wakeups.put(None)
 
     def take_node_rank(self) -> bool:
         """Before each attempt. False if the job is over for this host."""
@@ -129,6 +140,8 @@ class Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         attempt = self._attempt
+        with suppress(queue.Empty):
+            self._wakeups.get(timeout=_REST_WHILE_CALM * attempt.is_calm)
         while self._signals:
             if not self._pass_on(self._signals.popleft()):
                 return self._finish(INTERRUPTED_TWICE)

@@ -50,6 +50,11 @@ class Attempt:
     def stopping(self) -> bool:
         return self.result is not None or bool(self._node and self._node.read("alarm"))
 
+    @property
+    def is_calm(self) -> bool:
+        """Whether nothing calls for frequent looks."""
+        return not (self.exits or self.stopping or self._end_by < math.inf)
+
     def end_within(self, seconds: float) -> None:
         self._end_by = min(self._end_by, self._clock + seconds)
 

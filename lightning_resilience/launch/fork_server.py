@@ -76,6 +76,11 @@ def inherited_connection(descriptor: str) -> Connection:
     return Connection(int(descriptor))
 
 
+def _wake_agent(number: int, frame: object) -> None:
+    with suppress(OSError):  # the agent has gone
+        os.kill(os.getppid(), number)
+
+
 class _Server:
     """The server's end."""
 
@@ -88,9 +93,12 @@ class _Server:
     def serve(self) -> tuple[RankSpec, Connection | None, bool]:
         """Returns only in a rank that is to run the script, and says whether that is in the first attempt."""
         gc.freeze()  # or the first collection in a rank would copy every page of the imported libraries
+        gc.enable()
+        inherited = signal.signal(signal.SIGCHLD, _wake_agent)
         try:
             while (request := self._connection.recv())[0] != "quit":
                 if request[0] == "start" and (started := self._start(*request[1:])):
+                    signal.signal(signal.SIGCHLD, inherited)
                     return *started, self._attempts == 1
                 self._connection.send(self._answer(*request))
         except (EOFError, OSError):  # the agent was killed: let the ranks save if they are quick

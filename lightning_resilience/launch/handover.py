@@ -1,5 +1,6 @@
 """Replaces the process that called `fit` with the agent. A copy of it stays behind as rank 0's template."""
 
+import importlib
 import multiprocessing
 import os
 import secrets
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -25,8 +27,9 @@ from lightning_resilience.launch.template import Template, cancel_timers
 from lightning_resilience.sync import head_start
 
 FORK_VARIABLE = "LIGHTNING_RESILIENCE_FORK"
+# Collections would only slow the imports down. Each `main` turns them on again.
 _BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1])['import_path']; "
+    "import gc, json, sys; gc.disable(); sys.path[:] = json.loads(sys.argv[1])['import_path']; "
     "from lightning_resilience.launch.{} import main; main(*sys.argv[1:])"
 )
 
@@ -115,8 +118,15 @@ def _become_server(job: Job, template: Template, to_agent: Connection) -> RankSp
     to_agent.close()
     to_template.close()
     PROCESS.is_first_pass = True
-    spec: RankSpec = template.serve(to_server, job.preload)
+    spec: RankSpec = template.serve(to_server, partial(_prepare, template, job))
     return spec
+
+
+def _prepare(template: Template, job: Job) -> None:
+    """Beside the server's imports, for which the other ranks wait."""
+    template.take_stock()
+    for module in job.preload:
+        importlib.import_module(module)
 
 
 def _command(module: str, job: Job, *others: Connection | int) -> list[str]:

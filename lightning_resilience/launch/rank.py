@@ -77,6 +77,7 @@ def _leave_template(to_server: Connection, origins: Origins | None) -> None:
                 * bool(origin)
             )
         template = PROCESS.template = Template()
+        template.take_stock()
         if fork_sibling():
             become_rank(template.serve(to_server), template)
 

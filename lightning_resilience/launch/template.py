@@ -3,7 +3,6 @@
 import ctypes
 import fcntl
 import gc
-import importlib
 import io
 import linecache
 import multiprocessing.synchronize
@@ -14,7 +13,7 @@ import stat
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from types import ModuleType
@@ -36,27 +35,29 @@ class Template:
     """Made in the process that is about to be copied. It notes what a fork loses, or shares with earlier forks."""
 
     def __init__(self) -> None:
-        _flush_files()
-        _pin_sources()
-        gc.collect()  # or a fork's first full collection would come early, and copy the pages of all objects
         self.made_at = time.time()
         #: Whether the script, if it were run again, might leave out this call and the code after it.
         self.may_be_skipped = _call_is_conditional()
         self._random, self._threads = random.getstate(), torch.get_num_threads()
         self._signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self._timers = [signal.getitimer(timer) for timer in _TIMERS]
+        self._pools = native_threads()
+
+    def take_stock(self) -> None:
+        """The slow part. It may follow the copy if the original runs no more of the script."""
+        _flush_files()
+        _pin_sources()
+        gc.collect()  # or a fork's first full collection would come early, and copy the pages of all objects
         self._offsets = _offsets_of_inputs()
         locks = objects_of(multiprocessing.synchronize.SemLock)
         self._semaphores = [(lock, lock._semlock._get_value()) for lock in locks]
-        self._pools = native_threads()
 
-    def serve(self, connection: Connection, preload: Sequence[str] = ()) -> Any:
+    def serve(self, connection: Connection, prepare: Callable[[], None] = lambda: None) -> Any:
         """In the copy. Returns only in a rank, with what the server has asked for."""
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are meant for the script
             connection.send(os.getpid())
-            for module in preload:
-                importlib.import_module(module)
+            prepare()
             while True:
                 request = connection.recv()
                 if fork_sibling():
