@@ -61,8 +61,17 @@ def _defines(owner: object, name: str) -> bool:
 
 
 def _sets(kind: type, name: str) -> bool:
+    if _has_foreign_init(kind):
+        return True
     methods = (inspect.unwrap(value) for value in vars(kind).values() if inspect.isfunction(value))
     codes = (code for method in methods if (code := getattr(method, "__code__", None)) and name in code.co_names)
     steps = (step for code in codes for step in dis.get_instructions(code))
     is_stored = any((step.opname, step.argval) == ("STORE_ATTR", name) for step in steps)
     return is_stored or name in getattr(kind, "__annotations__", ())
+
+
+def _has_foreign_init(kind: type) -> bool:
+    """A script or a library may have wrapped it in a way that hides its code. That is no reason to refuse."""
+    init = vars(kind).get("__init__")
+    is_elsewhere = inspect.isfunction(init) and inspect.unwrap(init).__module__ != kind.__module__
+    return is_elsewhere or isinstance(init, functools.partialmethod)

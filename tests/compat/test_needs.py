@@ -1,6 +1,7 @@
 """The start-up check of the private names that we use."""
 
 import ast
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -110,6 +111,15 @@ def fit(tmp_path, monkeypatch):
 def test_a_version_without_a_name_that_everything_needs_is_refused_at_the_start(fit, owner, name):
     with pytest.raises(RuntimeError, match=rf"can't work here: \w+ 2\.\d.* has no {owner.replace(':', '.')}.{name}"):
         fit(owner, name)
+
+
+@pytest.mark.parametrize(
+    "wrap", [functools.partialmethod, lambda init: lambda *args, **options: init(*args, **options)]
+)
+def test_a_trainer_whose_constructor_was_wrapped_is_not_taken_for_another_version(monkeypatch, wrap):
+    monkeypatch.setattr(pl.Trainer, "__init__", wrap(pl.Trainer.__init__))
+    assert [missing for needs in ALL_NEEDS if (missing := Needs(needs.names).missing)] == []
+    assert Needs({"torch.nn:Module": "_made_up"}).missing
 
 
 def test_a_side_feature_is_switched_off_with_one_line(fit, capsys):
