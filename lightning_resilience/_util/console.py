@@ -1,13 +1,16 @@
 """The one way in which this package writes to the console, and to its log."""
 
+import functools
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import ParamSpec
 
 from lightning_resilience._util.this_process import PROCESS
 
+P = ParamSpec("P")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_RANGES = 6
 _LOGGER = logging.getLogger("lightning_resilience")
@@ -85,14 +88,30 @@ def is_terminal() -> bool:
     return False
 
 
-@contextmanager
-def surviving(work: str) -> Iterator[None]:
+class surviving:
     """A fault in work of ours that training can do without is said once. The work's next turn tries again."""
-    try:
-        yield
-    except Exception as error:
-        _LOGGER.debug(work, exc_info=True)
-        say_once(work, f"{work} failed ({error!r}). Training goes on.")
+
+    def __init__(self, work: str) -> None:
+        self._work = work
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            _LOGGER.debug(self._work, exc_info=error)
+            say_once(self._work, f"{self._work} failed ({error!r}). Training goes on.")
+        return isinstance(error, Exception)
+
+    def __call__(self, work: Callable[P, object]) -> Callable[P, None]:
+        @functools.wraps(work)
+        def survive(*args: P.args, **kwargs: P.kwargs) -> None:
+            try:
+                work(*args, **kwargs)
+            except Exception:
+                with self:
+                    raise
+
+        return survive
 
 
 class Warn:

@@ -25,21 +25,18 @@ Packed = tuple[str, tuple[int, ...], bytes | bytearray]
 SMALL_TENSOR_BYTES = 64 * 1024
 _MIXER = 0x2545F4914F6CDD1D
 _CHECKSUM_BLOCK = 2**20
-_ADDRESS_SPACE = ctypes.c_char * 2**62
+# All of this process's memory, by its address.
+_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(0)).cast("B")
 ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-def is_ordinary(tensor: object) -> bool:
+def is_ordinary(tensor: Any) -> bool:
     """Whether it is a dense tensor with contents that can be read as bytes."""
-    return (
-        isinstance(tensor, torch.Tensor)
-        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_meta)
-    )
+    return type(tensor) in _TENSORS and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
 
 
 def reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -116,8 +113,17 @@ def pack(tensor: torch.Tensor) -> Packed:
     return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), bytes_of(tensor)
 
 
+def is_packing_at_once() -> bool:
+    return _pack_later.get() is None
+
+
+def pack_memory(dtype: torch.dtype, parts: Iterable[memoryview]) -> Packed:
+    """As one flat tensor."""
+    return _DTYPE_NAMES[dtype], (len(contents := b"".join(parts)) // dtype.itemsize,), contents
+
+
 def memory_at(address: int, size: int) -> memoryview:
-    return memoryview(_ADDRESS_SPACE.from_address(address))[:size]
+    return _MEMORY[address : address + size]
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -129,7 +135,7 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
 def bytes_of(tensor: torch.Tensor) -> bytes:
     if not is_plain_memory(tensor):
         tensor = reinterpret(tensor.to("cpu", copy=True), torch.uint8)
-    return memory_at(tensor.data_ptr(), tensor.nbytes).tobytes()
+    return _MEMORY[(address := tensor.data_ptr()) : address + tensor.nbytes].tobytes()
 
 
 def unpack(packed: Packed) -> torch.Tensor:
@@ -255,11 +261,11 @@ def _rebuild(node: Any, change_leaf: Callable[[Any], Any]) -> Any:
     if kind in ATOMS:
         return node
     if isinstance(node, dict):
-        rebuilt = copy.copy(node)  # keeps the class, and a state dict's `_metadata`
+        rebuilt = node.copy() if kind is dict else copy.copy(node)  # keeps the class, and a state dict's `_metadata`
         for key, value in node.items():
             if type(value) not in ATOMS:
                 rebuilt[key] = _rebuild(value, change_leaf)
         return rebuilt
     if kind is list or kind is tuple:
-        return kind([_rebuild(item, change_leaf) for item in node])
+        return kind([item if type(item) in ATOMS else _rebuild(item, change_leaf) for item in node])
     return change_leaf(node)

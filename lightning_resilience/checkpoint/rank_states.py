@@ -1,5 +1,6 @@
 """Brings every rank's own state at one snapshot to the rank that writes the checkpoint."""
 
+import io
 import math
 from collections.abc import Callable, Sequence
 
@@ -40,7 +41,7 @@ class RankStates:
                 break
             found = self.inbox.receive("states", str(serial), unheard)
             for data in found.values():
-                slots |= {rank: Slot.decode(slot) for rank, slot in serialization.loads(data).items()}
+                slots |= {rank: Slot.decode(io.BytesIO(slot)) for rank, slot in serialization.loads(data).items()}
             unheard = [leader for leader in unheard if leader not in found]
             last_arrival = math.inf if found else waited if last_arrival == math.inf else last_arrival
         return {rank: slot for rank, slot in slots.items() if slot and slot.state}
@@ -70,7 +71,7 @@ class RankStates:
         """What the end of the step changed on this rank, it would have changed on the one that died there."""
         if (early := self.slots.read_provisional(slots[peer].serial, self._control.rank)) is None:
             return list(self._compared)
-        before, after, theirs = map(serialization.loads, (early.state, own, slots[peer].state))
+        before, after, theirs = map(serialization.loads, (early, own, slots[peer].state))
         catch_up(theirs[Attributes.key], before[Attributes.key], after[Attributes.key])
         slots[peer] = slots[peer]._replace(state=serialization.dumps(theirs))
         return [part for part in self._compared if before[part] != after[part]]

@@ -13,6 +13,8 @@ _PULSE = struct.Struct("<qqq????")
 _CHECKSUM = struct.Struct("<I")
 _PULSE_AT = _POSITION.size + _CHECKSUM.size
 _SIZE = _PULSE_AT + _PULSE.size + _CHECKSUM.size
+_NOTES_BYTES = 512
+_END = _SIZE + _NOTES_BYTES + _CHECKSUM.size
 
 
 class Position(NamedTuple):
@@ -45,21 +47,21 @@ class Pulse(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """Both halves of a page."""
+    """The parts of a page that watchdogs read."""
 
     position: Position
     pulse: Pulse
 
 
 class HeartbeatPage:
-    """One rank's mapped file. Each half has one writer, and a checksum in place of a lock."""
+    """One rank's mapped file. Each part has one writer, and a checksum in place of a lock."""
 
     def __init__(self, path: Path) -> None:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             # Allocate with a real write past the end: touching a sparse page of a full tmpfs raises SIGBUS.
-            os.pwrite(descriptor, b"\0", _SIZE)
-            self._memory = mmap.mmap(descriptor, _SIZE)
+            os.pwrite(descriptor, b"\0", _END)
+            self._memory = mmap.mmap(descriptor, _END)
         finally:
             os.close(descriptor)
 
@@ -68,10 +70,17 @@ class HeartbeatPage:
         self._memory[:_PULSE_AT] = _seal(packed)
 
     def write_pulse(self, pulse: Pulse) -> None:
-        self._memory[_PULSE_AT:] = _seal(_PULSE.pack(*pulse))
+        self._memory[_PULSE_AT:_SIZE] = _seal(_PULSE.pack(*pulse))
+
+    def write_notes(self, notes: bytes) -> None:
+        """On the latest steps, to check a resume by. They come back padded with zeros."""
+        self._memory[_SIZE:] = _seal(notes.ljust(_NOTES_BYTES, b"\0"))
+
+    def read_notes(self) -> bytes | None:
+        return _unseal(self._memory[_SIZE:]) or _unseal(self._memory[_SIZE:])
 
     def raw(self) -> bytes:
-        return self._memory[:]
+        return self._memory[:_SIZE]
 
     def read(self) -> Heartbeat | None:
         return decode(self.raw()) or decode(self.raw())

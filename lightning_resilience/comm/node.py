@@ -1,7 +1,10 @@
 """The folder in shared memory through which the ranks of one host see each other, dead or alive."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from lightning_resilience._util.processes import ProcessId, pid_namespace
 from lightning_resilience.comm.heartbeat import HeartbeatPage
@@ -21,6 +24,7 @@ class Node(Scratch):
         super().__init__(path)
         self.processes = dict(sorted(processes.items()))
         self.pages = {rank: HeartbeatPage(self.file("heartbeat", rank)) for rank in self.processes}
+        self._handles: dict[int, psutil.Process] = {}
 
     def file(self, name: str, rank: int) -> Path:
         return self.path / f"{name}.{rank}"
@@ -33,6 +37,14 @@ class Node(Scratch):
         """Whether the rank's process ended in the middle of this call."""
         # In this order: a rank that finishes and exits between the two looks has not died.
         return self.processes[rank].state() == "exited" and not self.finished(rank)
+
+    def seems_alive(self, rank: int) -> bool:
+        """Several times as quick as `died`, since it goes by the pid alone."""
+        with suppress(psutil.Error):
+            if rank not in self._handles:
+                self._handles[rank] = psutil.Process(self.processes[rank].pid)
+            return self._handles[rank].status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        return False
 
     def anyone_died(self) -> bool:
         return any(map(self.died, self.processes))

@@ -129,7 +129,9 @@ class Scratch:
 
     def mend(self) -> None:
         """Put back what this process has written, if the folder has been cleared."""
-        if self._is_closed or not (oldest := next(iter(self._written.copy()), None)) or self.read(oldest) is not None:
+        if self._is_closed or not (oldest := next(iter(self._written.copy()), None)):
+            return
+        if os.access(f"{self.path}/{oldest}", os.F_OK) or self.read(oldest) is not None:
             return
         for key, value in self._written.copy().items():
             if self.read(key) is None:

@@ -1,8 +1,16 @@
 """Refuses a Trainer of the other Lightning namespace, whose own errors would not say what to import."""
 
+import functools
 import sys
 
 from lightning_resilience.trainer.namespace import PACKAGES, namespace_of
+
+
+@functools.cache  # Lightning asks in each step
+def _other_namespace(caller: str, kind: type) -> str | None:
+    theirs, is_trainers, _ = caller.partition(".trainer.")
+    is_own = any(base.__module__.startswith(f"{theirs}.") for base in kind.__mro__)
+    return theirs if is_trainers and theirs in PACKAGES and not is_own else None
 
 
 class OfOneNamespace:
@@ -14,8 +22,8 @@ class OfOneNamespace:
         caller = sys._getframe(1)
         if caller.f_globals.get("__name__") == "abc":
             caller = caller.f_back or caller
-        theirs, is_trainers, _ = caller.f_globals.get("__name__", "").partition(".trainer.")
-        if is_trainers and theirs in PACKAGES and theirs != (own := namespace_of(self).__name__):
+        if theirs := _other_namespace(caller.f_globals.get("__name__", ""), type(self)):  # type: ignore[arg-type]
+            own = namespace_of(self).__name__
             ours = next(found for found in type(self).__mro__ if found.__module__.startswith(f"{PACKAGES[own]}."))
             module = PACKAGES[theirs] + ".testing" * ours.__module__.endswith(".testing")
             raise TypeError(

@@ -36,13 +36,14 @@ from lightning_resilience.watch.lone_save import hinting_if_alone
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts
 
 _PRELOAD = ["torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks"]
+_UNWATCHED = nullcontext()
 
 
 def _batch_size(batch: object) -> int | None:
     """The length of the batch's first tensor."""
     if isinstance(batch, Tensor):
-        return len(batch) if batch.dim() else None
-    if isinstance(batch, Mapping) or is_dataclass(batch):
+        return batch.size(0) if batch.dim() else None
+    if type(batch) is not list and (isinstance(batch, Mapping) or is_dataclass(batch)):
         batch = list((batch if isinstance(batch, Mapping) else attributes_of(batch)).values())
     sizes = map(_batch_size, batch) if isinstance(batch, list | tuple) else ()
     return next((size for size in sizes if size is not None), None)
@@ -106,7 +107,7 @@ class StrategyMixin(OfOneNamespace):
         if (syncer := self._buffer_syncer) is None:
             return self._stock.training_step(*args, **kwargs)
         syncer.before_training_step(_batch_size(args[0]))
-        with syncer.watching_forward():
+        with syncer.watching_forward() if syncer.is_in_first_steps else _UNWATCHED:
             output = self._stock.training_step(*args, **kwargs)
         syncer.after_forward(
             all_reduce_follows=bool(getattr(cast(Any, self).model, "require_forward_param_sync", True))

@@ -10,7 +10,6 @@ from torch.utils.data import Dataset, IterableDataset
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import Warn, trace
 from lightning_resilience.state import values
-from lightning_resilience.state.guards import Guards
 from lightning_resilience.state.journal import MOST_HELD, Extent, Journals
 from lightning_resilience.state.loader_states import is_stateful
 from lightning_resilience.state.model_state import CAP_BYTES
@@ -18,7 +17,7 @@ from lightning_resilience.state.object_graph import ObjectGraph, show
 from lightning_resilience.state.restorer import Restorer
 from lightning_resilience.state.source import StateSource
 from lightning_resilience.state.trackers import UNCHANGED, Tracker, Walk
-from lightning_resilience.state.traversal import Object, follow, guard_the_quiet
+from lightning_resilience.state.traversal import Object, Shortcut, follow
 
 _OFTEN = 3
 
@@ -55,9 +54,8 @@ class Attributes(StateSource):
         self._loaders: set[str] = set()
         self._walks, self._is_probe_due = 0, False
         self._copies: Counter[str] = Counter()
-        # Most roots are layers, which hold only settings. The guards stand for all but the busy ones.
-        self._guards: Guards | None = None
-        self._busy: list[str] = []
+        # Most roots are layers, which hold only settings.
+        self._shortcut: Shortcut | None = None
         #: The ids of loaders and data sets whose own `load_state_dict` has restored them.
         self.spared: set[int] = set()
         #: What a resume has left as the script set it up.
@@ -65,7 +63,7 @@ class Attributes(StateSource):
 
     def begin(self, roots: Mapping[str, Any]) -> None:
         """Follow those of `roots` that are new from here on."""
-        self.graph.roots, self._guards = {**roots, **{name: self.graph.roots[name] for name in self._loaders}}, None
+        self.graph.roots, self._shortcut = {**roots, **{name: self.graph.roots[name] for name in self._loaders}}, None
         walk = self._walk(is_baseline=True)
         for name, root in roots.items():
             if name not in self._trackers or self._trackers[name].value is not root:
@@ -132,13 +130,15 @@ class Attributes(StateSource):
             return self._describe_all(self._walk(**options))
 
     def _describe_all(self, walk: Walk) -> dict[str, Any]:
-        is_guarded = walk.is_routine and self._guards is not None and self._guards.hold(self.graph)
-        described = ((name, self._describe(name, walk)) for name in (self._busy if is_guarded else self.graph.roots))
+        last = self._shortcut if walk.is_routine else None
+        if last and last.guards.hold(self.graph):
+            return last.complete({name: self._describe(name, walk) for name in last.busy})
+        described = ((name, self._describe(name, walk)) for name in self.graph.roots)
         found = {name: description for name, description in described if description is not UNCHANGED}
-        if not is_guarded:
-            trackers = {name: self._trackers[name] for name in self.graph.roots if name in self._trackers}
-            self._guards, self._busy = guard_the_quiet(trackers, {*found, *self.graph.stateful_roots}, walk)
-            self._busy += self.graph.roots.keys() - trackers.keys()
+        restless = {name for name, said in found.items() if type(said) is tuple and said[0] == "failed"}
+        restless |= {name for name in found if last and found[name] != last.kept.get(name)}
+        trackers = {name: self._trackers.get(name) for name in self.graph.roots}
+        self._shortcut = Shortcut(trackers, found, restless.union(self.graph.stateful_roots), walk)
         return found
 
     def _describe(self, name: str, walk: Walk) -> Any:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection, Mapping
-from operator import is_
-from typing import NamedTuple
+from operator import attrgetter, is_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,12 @@ from lightning_resilience._util.serialization import (
     StateDict,
     dumps,
     is_ordinary,
+    is_packing_at_once,
+    is_plain_memory,
     loads,
+    memory_at,
     pack,
+    pack_memory,
     unpack,
 )
 from lightning_resilience.state.model_state import CopyBudget, modules_of
@@ -25,6 +29,7 @@ from lightning_resilience.state.source import StateSource
 
 #: The pickled names and shapes of each group of buffers, and each group's values in one tensor.
 FlatBuffers = tuple[bytes, list[Packed]]
+_FORM = attrgetter("shape"), attrgetter("dtype"), Tensor.data_ptr, Tensor.is_contiguous
 
 
 def unpack_buffers(state: FlatBuffers | Mapping[str, Packed]) -> dict[str, Tensor]:
@@ -37,32 +42,63 @@ def unpack_buffers(state: FlatBuffers | Mapping[str, Packed]) -> dict[str, Tenso
     return found
 
 
-def _forms_of(buffers: list[Tensor | None]) -> list[object]:
-    """An assignment to `.data` changes these in place. A lazy buffer changes its class."""
-    return [(buffer.shape, buffer.dtype) if type(buffer) is Tensor else type(buffer) for buffer in buffers]
+def _forms_of(tensors: list[Tensor]) -> list[list[object]]:
+    """An assignment to `.data` changes these in place."""
+    return [list(map(read, tensors)) for read in _FORM]
 
 
-def _join(alike: list[Tensor]) -> Tensor:
-    """A flat view of each, as `flatten` makes, costs more than the copy."""
-    if len(alike) == 1:
-        return alike[0]
-    return flatten(alike) if alike[0].dim() > 1 else torch.cat(alike) if alike[0].dim() else torch.stack(alike)
+class _Group:
+    """Buffers that are copied into one tensor."""
+
+    def __init__(self, alike: list[Tensor]) -> None:
+        self._alike, self._dtype = alike, alike[0].dtype
+        is_plain = all(is_plain_memory(buffer) or (buffer.is_cpu and not buffer.numel()) for buffer in alike)
+        self._memory = [memory_at(buffer.data_ptr(), buffer.nbytes) for buffer in alike] if is_plain else []
+
+    def pack(self) -> Packed:
+        """A flat view of each, as `flatten` makes, costs more than the copy."""
+        if self._memory and is_packing_at_once():
+            return pack_memory(self._dtype, self._memory)
+        if len(alike := self._alike) == 1:
+            return pack(alike[0])
+        return pack(
+            flatten(alike) if alike[0].dim() > 1 else torch.cat(alike) if alike[0].dim() else torch.stack(alike)
+        )
 
 
-class _Plan(NamedTuple):
+class _Plan:
     """How one set of buffers is copied."""
 
-    buffers: list[Tensor | None]
-    forms: list[object]
-    room: int
-    layout: bytes
-    groups: list[list[Tensor]]
-    size: int
-    left_out: list[tuple[str, int]]
+    def __init__(self, tables: Mapping[str, Mapping[str, Tensor | None]], room: int) -> None:
+        groups: dict[object, dict[str, Tensor]] = {}
+        named = [(prefix + name, buffer) for prefix, table in tables.items() for name, buffer in table.items()]
+        self.large: dict[str, Tensor] = {}
+        self.left_out, self.size = list[tuple[str, int]](), 0
+        for name, buffer in named:
+            if buffer is None or not is_ordinary(buffer):
+                continue
+            if buffer.nbytes > SMALL_TENSOR_BYTES:
+                self.large[name] = buffer
+            elif self.size + buffer.nbytes > room:
+                self.left_out.append((name, buffer.nbytes))
+            else:
+                groups.setdefault((buffer.dtype, buffer.device, min(buffer.dim(), 2)), {})[name] = buffer
+                self.size += buffer.nbytes
+        self.layout = dumps([[(name, tuple(found.shape)) for name, found in each.items()] for each in groups.values()])
+        self.groups = [_Group(list(group.values())) for group in groups.values()]
+        self._buffers, self._room = [buffer for _, buffer in named], room
+        self._ordinary: list[Any] = list(filter(is_ordinary, self._buffers))
+        self._lazy = [buffer for buffer in self._buffers if buffer is not None and is_lazy(buffer)]
+        self._forms = _forms_of(self._ordinary)
 
     def still_holds(self, buffers: list[Tensor | None], room: int) -> bool:
-        are_same = len(buffers) == len(self.buffers) and all(map(is_, buffers, self.buffers))
-        return are_same and room == self.room and _forms_of(buffers) == self.forms
+        are_same = len(buffers) == len(self._buffers) and all(map(is_, buffers, self._buffers))
+        return (
+            are_same
+            and room == self._room
+            and all(map(is_lazy, self._lazy))
+            and _forms_of(self._ordinary) == self._forms
+        )
 
 
 class Buffers(StateSource):
@@ -83,28 +119,12 @@ class Buffers(StateSource):
         """One operation for each kind, since a ResNet has hundreds."""
         found = [buffer for table in self._tables.values() if table for buffer in table.values()]
         if (plan := self._plan) is None or not plan.still_holds(found, self._budget.room):
-            plan = self._plan = self._make_plan(found)
+            plan = self._plan = _Plan(self._tables, self._budget.room)
+            self.large = plan.large
         self._budget.spend("", plan.size)
         for name, size in plan.left_out:
             self._budget.spend(name, size)
-        return plan.layout, [pack(_join(group)) for group in plan.groups]
-
-    def _make_plan(self, found: list[Tensor | None]) -> _Plan:
-        groups: dict[object, dict[str, Tensor]] = {}
-        self.large, left_out, size = {}, [], 0
-        for name, buffer in ((prefix + name, b) for prefix, table in self._tables.items() for name, b in table.items()):
-            if buffer is None or not is_ordinary(buffer):
-                continue
-            if buffer.nbytes > SMALL_TENSOR_BYTES:
-                self.large[name] = buffer
-            elif size + buffer.nbytes > self._budget.room:
-                left_out.append((name, buffer.nbytes))
-            else:
-                groups.setdefault((buffer.dtype, buffer.device, min(buffer.dim(), 2)), {})[name] = buffer
-                size += buffer.nbytes
-        layout = dumps([[(name, tuple(buffer.shape)) for name, buffer in group.items()] for group in groups.values()])
-        tensors = [list(group.values()) for group in groups.values()]
-        return _Plan(found, _forms_of(found), self._budget.room, layout, tensors, size, left_out)
+        return plan.layout, [group.pack() for group in plan.groups]
 
     def restore(self, state: FlatBuffers | Mapping[str, Packed], *, own: bool) -> None:
         for name, buffer in unpack_buffers(state).items():

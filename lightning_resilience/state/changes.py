@@ -95,6 +95,8 @@ class Changes:
     def copy_mutated(self, left_out: Collection[str]) -> dict[str, Tensor]:
         """The mutated weights, and the buffers that were `left_out` of the rank's own state, where they are."""
         copies: dict[str, Tensor] = {}
+        if not (self.mutated_weights or left_out):
+            return copies
         weights = {name: self._weights[name] for name in self.mutated_weights if name in self._weights}
         for tensors in (weights, self._saved_buffers(left_out)):
             if sum(tensor.nbytes for tensor in tensors.values()) <= MOST_MUTATED_BYTES:

@@ -19,9 +19,8 @@ def gauges_of(weights: Iterable[Tensor]) -> list[Tensor]:
         if not is_ordinary(gradient):
             gradient = gradient.coalesce().values() if gradient.is_sparse else getattr(gradient, "_local_tensor", None)
         if gradient is not None and gradient.numel():
-            by_device.setdefault(gradient.device, []).append(gradient)
-    with torch.no_grad():
-        return [_gauge(found) for found in by_device.values()]
+            by_device.setdefault(gradient.device, []).append(gradient.detach() if gradient.requires_grad else gradient)
+    return [_gauge(found) for found in by_device.values()]
 
 
 def _gauge(gradients: list[Tensor]) -> Tensor:

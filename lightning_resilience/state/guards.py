@@ -1,7 +1,7 @@
 """Tells in a few calls that none of any number of objects has changed, so that a step need not walk them."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from operator import getitem, is_
 from typing import Any
@@ -30,6 +30,9 @@ class Guards:
     homes: list[Path] = field(default_factory=list)
     aliases: list[Any] = field(default_factory=list)
 
+    #: For what can change while it stays the same object.
+    checks: list[Callable[[], bool]] = field(default_factory=list)
+
     @classmethod
     def of_object(cls, owner: object, length: int, attributes: dict[str, Any]) -> "Guards":
         table = vars(owner)
@@ -57,6 +60,7 @@ class Guards:
                 and all(map(is_, map(getitem, self.holders, self.names), self.attributes))
                 and all(map(is_, itertools.chain.from_iterable(self.views), self.items))
                 and all(map(is_, map(graph.find, self.homes), self.aliases))
+                and all(check() for check in self.checks)
             )
-        except KeyError:
+        except Exception:  # a walk will say what has become of it
             return False

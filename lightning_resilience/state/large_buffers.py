@@ -24,6 +24,8 @@ class LargeBuffers(StateSource):
         self._trackers: dict[str, Array] = {}
 
     def capture(self) -> dict[str, Reference | None]:
+        if not self._buffers.large:
+            return {}
         walk, found = Walk(self._attributes.graph, self._journals), {}
         for name, buffer in self._buffers.large.items():
             # A callback's module is saved by the callback.

@@ -10,9 +10,9 @@ import torch
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.serialization import is_ordinary
+from lightning_resilience.comm.heartbeat import HeartbeatPage
 from lightning_resilience.state import values
 from lightning_resilience.state.recorder import Staged, Staging, numbers_in
-from lightning_resilience.state.slots import Slots
 from lightning_resilience.watch.device_queue import DeviceQueue, Event
 
 #: An epoch, and a batch's index in it.
@@ -52,12 +52,12 @@ def compare(before: Mapping[Position, Note], now: Mapping[Position, Note], toler
 class Notes:
     """Nothing waits for the device: a loss is copied in the stream, and noted once it has arrived."""
 
-    def __init__(self, slots: Slots, queue: DeviceQueue) -> None:
-        self._slots, self._queue, self._staging = slots, queue, Staging(queue)
+    def __init__(self, page: HeartbeatPage, queue: DeviceQueue) -> None:
+        self._page, self._queue, self._staging = page, queue, Staging(queue)
         self.latest: dict[Position, Note] = {}
         self._pending: deque[tuple[Position, Staged, Event | None]] = deque()
         self._last_loss: Position | None = None
-        self._writes, self._lock = 0, threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def is_waiting(self) -> bool:
@@ -65,8 +65,7 @@ class Notes:
 
     def note_batches(self, batches: Mapping[Position, object]) -> None:
         with self._lock:
-            self.latest |= {position: (values.batch_checksum(batch), None) for position, batch in batches.items()}
-            self._write()
+            self._write({position: (values.batch_checksum(batch), None) for position, batch in batches.items()})
 
     def note_loss(self, position: Position, loss: torch.Tensor) -> None:
         """Only a batch's first counts."""
@@ -81,9 +80,11 @@ class Notes:
             while self._pending and self._queue.has_reached(self._pending[0][2]):
                 position, staged, _ = self._pending.popleft()
                 loss = abs(value) if isinstance(value := numbers_in(staged)[0], complex) else value
-                self.latest[position] = self.latest.get(position, (None, None))[0], float(loss)
-                self._write()
+                self._write({position: (self.latest.get(position, (None, None))[0], float(loss))})
 
-    def _write(self) -> None:
-        self.latest, self._writes = dict(sorted(self.latest.items())[-_KEPT:]), self._writes + 1
-        self._slots.write("notes", self._writes, serialization.dumps(self.latest), extents=())
+    def _write(self, notes: dict[Position, Note]) -> None:
+        latest = self.latest | notes  # a new dict, since its readers take no lock
+        while len(latest) > _KEPT:
+            del latest[min(latest)]
+        self.latest = latest
+        self._page.write_notes(serialization.dumps(latest))

@@ -18,6 +18,7 @@ from lightning_resilience.state.source import RankState, StateSource
 from lightning_resilience.watch.device_queue import DeviceQueue, Event
 
 _LEAST_BYTES = 2**16
+_STEPS_ON_ONE_BASE = 100
 
 
 class Staged:
@@ -88,12 +89,12 @@ class Staging:
         return self._all[-1]
 
 
-class _Provisional(NamedTuple):
-    """A rank's own state in the middle of a step."""
+class _Record(NamedTuple):
+    """A rank's own state, or a part of it, from which a later record may give only the difference."""
 
     serial: int
     state: RankState
-    data: bytes
+    layers: tuple[bytes, ...]
 
 
 class StateRecorder:
@@ -119,7 +120,9 @@ class StateRecorder:
         self.compared = [source.key for source in sources if source.needs_end_of_step]
         self._bulky = [source.key for source in sources if source.is_bulky]
         self._staged_provisional: tuple[int, Staged | None, Event | None] | None = None
-        self._provisional: _Provisional | None = None
+        self._base = _Record(-1, {}, ())
+        self._provisional: _Record | None = None
+        self._steps_on_base = _STEPS_ON_ONE_BASE
         #: Whether a provisional record has been the same as its snapshot in every step so far. None at first.
         self._provisional_is_enough: bool | None = None
         queue.prepare_to_read()
@@ -136,8 +139,23 @@ class StateRecorder:
             self._gate.await_pending()
             self._gate.wait_for(copied)
             if staged:
-                self._provisional = _Provisional(serial, state := staged.finish(), serialization.dumps(state))
-                self.slots.write_provisional(serial, self._provisional.data, staged.extents)
+                self._record_provisional(serial, staged)
+
+    def _record_provisional(self, serial: int, staged: Staged) -> None:
+        state = staged.finish()
+        if self._steps_on_base >= _STEPS_ON_ONE_BASE:
+            bulk = {key: state[key] for key in self._bulky}
+            self._base, self._steps_on_base = _Record(serial, bulk, (serialization.dumps(bulk),)), 0
+        (base,), changes = self._base.layers, self._difference(state, self._base)
+        self._provisional = _Record(serial, state, (base, changes))
+        self.slots.write_provisional(serial, base, changes, staged.extents)
+
+    def _difference(self, state: RankState, earlier: _Record) -> bytes:
+        changes = state.copy()
+        for key in self._bulky:
+            if state[key] == earlier.state[key]:
+                del changes[key]
+        return serialization.dumps(changes)
 
     def take(self, serial: int, step: int, moment: Moment, capture_shared: Callable[[list[str]], SharedState]) -> bool:
         """False if the state can't be recorded."""
@@ -181,7 +199,7 @@ class StateRecorder:
                 self.warn(f"a step can't be recorded, so a failure may lose steps: {error!r}", topic="local")
             return None
 
-    def _record(self, serial: int, staged: Staged) -> tuple[bytes, bytes]:
+    def _record(self, serial: int, staged: Staged) -> tuple[bytes, ...]:
         state, early = staged.finish(), self._provisional
         if left_out := state[CopyBudget.key]:
             self.warn(
@@ -192,13 +210,12 @@ class StateRecorder:
         shard = self._small_shard() if self.slots.sharded else b""
         if early is None or early.serial != serial:
             self.slots.write("snapshot", serial, data := serialization.dumps(state), shard, staged.extents)
-            return b"", data
+            return (data,)
         if self._queue.runs_behind and self._provisional_is_enough is not False:
             self._provisional_is_enough = all(early.state[key] == state[key] for key in self.compared)
-        same = [key for key in self._bulky if state[key] == early.state[key]]
-        changes = serialization.dumps({key: value for key, value in state.items() if key not in same})
-        self.slots.amend(serial, changes, shard, staged.extents)
-        return early.data, changes
+        self.slots.amend(serial, changes := self._difference(state, early), shard, staged.extents)
+        self._steps_on_base += 1
+        return *early.layers, changes
 
     def _small_shard(self) -> bytes:
         states = [list(optimizer_shards.own_state(optimizer).values()) for optimizer in self._optimizers]

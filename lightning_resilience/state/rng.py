@@ -13,7 +13,7 @@ from lightning_resilience._util.serialization import StateDict, memory_at, pack,
 from lightning_resilience.state.source import StateSource
 
 # A Mersenne Twister's words and its position. Python's are several times as quick to pickle as bytes.
-_WORDS = struct.Struct("<625I")
+_WORDS, _POSITION = struct.Struct("<625I"), struct.Struct("<I")
 _PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
@@ -28,25 +28,37 @@ def _read_numpy() -> tuple[Any, ...]:
 
 
 class _Twisters:
-    """Python's and NumPy's states are copied word by word, so each is read only once its memory has changed."""
+    """Python and NumPy hand their states over word by word. These are read straight from memory, where that agrees."""
 
     def __init__(self) -> None:
-        self._python_mark: object = None
-        self._numpy_mark = b""
-        self._python = self._numpy = tuple[Any, ...]()
+        pythons = _fields_of(_PYTHONS)
+        self._position, self._words = pythons[:4], pythons[4 : _WORDS.size]
+        self._version, words, _ = _read_python()
+        self._knows_python = b"".join([self._words, self._position]) == words
+        self._legacy_fields = _fields_of(np.random.get_state.__self__)  # type: ignore[attr-defined]
+        # NumPy's bit generator, its memory, the legacy fields when that was last checked, and the state then.
+        self._bits: Any = None
+        self._key, self._legacy, self._numpy = memoryview(b""), b"", tuple[Any, ...]()
 
     def python(self) -> tuple[Any, ...]:
-        mark = memory_at(id(_PYTHONS), type(_PYTHONS).__basicsize__).tobytes(), _PYTHONS.gauss_next
-        if mark != self._python_mark:
-            self._python_mark, self._python = mark, _read_python()
-        return self._python
+        if not self._knows_python:
+            return _read_python()
+        return self._version, b"".join([self._words, self._position]), _PYTHONS.gauss_next
 
     def numpy(self) -> tuple[Any, ...]:
-        bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        mark = memory_at(bits.ctypes.state_address, _WORDS.size).tobytes() if type(bits) is np.random.MT19937 else b""
-        if not mark or mark != self._numpy_mark or self._numpy[3]:  # a spare normal value is used up without a trace
-            self._numpy_mark, self._numpy = mark, _read_numpy()
+        """The legacy fields hold the spare normal value, and the bit generator that is in use."""
+        if self._key and self._legacy_fields.tobytes() == self._legacy:
+            return self._numpy[0], self._key[:-4].tobytes(), *_POSITION.unpack(self._key[-4:]), *self._numpy[3:]
+        self._numpy, self._legacy = _read_numpy(), self._legacy_fields.tobytes()
+        self._bits, self._key = np.random.get_bit_generator(), memoryview(b"")  # type: ignore[attr-defined]
+        if type(self._bits) is np.random.MT19937:
+            key = memory_at(self._bits.ctypes.state_address, _WORDS.size)
+            self._key = key if key.tobytes() == self._numpy[1] + _POSITION.pack(self._numpy[2]) else self._key
         return self._numpy
+
+
+def _fields_of(native: object) -> memoryview:
+    return memory_at(id(native), type(native).__basicsize__)[object.__basicsize__ :]
 
 
 def capture(
@@ -55,7 +67,7 @@ def capture(
     state = {
         "python": twisters.python() if twisters else _read_python(),
         "numpy": twisters.numpy() if twisters else _read_numpy(),
-        "torch": pack(torch.get_rng_state()),
+        "torch": pack(torch.default_generator.get_state()),
         "generators": [pack(generator.get_state()) for generator in generators],
     }
     if device.type in ("cuda", "mps"):

@@ -3,36 +3,39 @@
 import itertools
 import os
 import struct
-import zlib
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import trace
-from lightning_resilience._util.files import read_bytes
 from lightning_resilience.comm.node import Node
 from lightning_resilience.comm.scratch import make_private
 from lightning_resilience.state.journal import Extent, Journal, Journals, has_entries
 
-_HEADER = struct.Struct("<q??QQI")  # serial, the two flags, the two lengths, checksum
+_HEADER = struct.Struct("<8sq??qQQ")  # stamp, serial, the two flags, the base, the two lengths
+_STAMP = struct.Struct("<Q")
 
 #: `provisional` is taken before a step's backward pass, for a rank that dies between the all-reduce and its snapshot.
 #: `pause` belongs to the copy of the weights, which may be many steps old.
 #: `emergency` is written at failure time, for a shard that is too large to write at each step.
-#: `notes` are on the latest steps, to check a resume by.
-SlotKind = Literal["snapshot", "provisional", "pause", "emergency", "notes"]
+#: `base` has what provisional states leave out, since it seldom changes.
+SlotKind = Literal["snapshot", "provisional", "pause", "emergency", "base"]
 _KINDS: tuple[SlotKind, ...] = ("snapshot", "pause", "emergency", "provisional")
 # Ranks can be one snapshot apart, so the one before the newest is kept too.
 # Each of the two may amend a provisional state, and a third is of the step under way.
-_DEPTHS: dict[SlotKind, int] = {"snapshot": 2, "provisional": 3, "pause": 2, "emergency": 2, "notes": 2}
+_DEPTHS: dict[SlotKind, int] = {"snapshot": 2, "provisional": 3, "pause": 2, "emergency": 2, "base": 2}
 NOTES = "notes"
 
 
-def merge(base: bytes, changes: bytes) -> bytes:
-    return serialization.dumps(serialization.loads(base) | serialization.loads(changes)) if base else changes
+def merge(*layers: bytes) -> bytes:
+    """Each state's entries take the place of those before it."""
+    if len(layers := tuple(filter(None, layers))) == 1:
+        return layers[0]
+    return serialization.dumps({key: entry for layer in layers for key, entry in serialization.loads(layer).items()})
 
 
 class Slot(NamedTuple):
@@ -47,28 +50,35 @@ class Slot(NamedTuple):
     is_whole: bool = True
     #: Whether `state` has only what may differ from the provisional one of its serial.
     amends: bool = False
+    #: The serial of the base from which a provisional `state` differs.
+    base: int = 0
 
     def encode(self) -> bytes:
-        checksum = zlib.crc32(self.shard, zlib.crc32(self.state))
-        header = _HEADER.pack(self.serial, self.provisional, self.amends, len(self.state), len(self.shard), checksum)
-        return b"".join([header, self.state, self.shard])
+        """A write goes from front to back, so it is whole once its stamp is at both ends. A checksum would be slow."""
+        stamp = _STAMP.pack(time.monotonic_ns())
+        header = _HEADER.pack(
+            stamp, self.serial, self.provisional, self.amends, self.base, len(self.state), len(self.shard)
+        )
+        return b"".join([header, self.state, self.shard, stamp])
 
     @classmethod
-    def decode(cls, data: bytes) -> "Slot | None":
-        """None for a slot whose writer died in the middle."""
-        if len(data) < _HEADER.size:
+    def decode(cls, file: BinaryIO, wanted: int | None = None) -> "Slot | None":
+        """None for another serial, or a slot whose writer is at work or died in the middle."""
+
+        def read(start: int, size: int) -> bytes:
+            file.seek(start)
+            data = file.read(size)
+            while len(data) < size and (more := file.read(size - len(data))):  # one read gives 2 GB at most
+                data += more
+            return data
+
+        if len(header := read(0, _HEADER.size)) < _HEADER.size:
             return None
-        serial, provisional, amends, length, shard_length, checksum = _HEADER.unpack_from(data)
-        state = data[_HEADER.size : _HEADER.size + length]
-        shard = data[_HEADER.size + length : _HEADER.size + length + shard_length]
-        is_intact = zlib.crc32(shard, zlib.crc32(state)) == checksum
-        return cls(serial, provisional, state, shard, amends=amends) if is_intact else None
-
-
-def _read_header(path: Path) -> tuple[int, ...] | None:
-    with suppress(OSError, struct.error), path.open("rb") as file:
-        return _HEADER.unpack(file.read(_HEADER.size))
-    return None
+        stamp, serial, provisional, amends, base, length, shard_length = _HEADER.unpack(header)
+        if wanted not in (None, serial) or read(_HEADER.size + length + shard_length, _STAMP.size) != stamp:
+            return None
+        state, shard = read(_HEADER.size, length), read(_HEADER.size + length, shard_length)
+        return cls(serial, provisional, state, shard, True, amends, base) if read(0, _HEADER.size) == header else None
 
 
 class Slots:
@@ -85,6 +95,7 @@ class Slots:
         self._extents: dict[str, tuple[int, Sequence[Extent]]] = {}
         #: The newest provisional slot's name and contents.
         self._provisional = "", b""
+        self._base_name, self._base = "", Slot(0, True, b"")
 
     def write(
         self, kind: SlotKind, serial: int, state: bytes, shard: bytes = b"", extents: Sequence[Extent] | None = None
@@ -92,11 +103,20 @@ class Slots:
         """Without `extents`, it is for a save of a snapshot that has a slot already."""
         self._put(self._name_for(kind, serial), Slot(serial, False, state, shard).encode(), serial, extents)
 
-    def write_provisional(self, serial: int, state: bytes, extents: Sequence[Extent]) -> None:
-        """It takes the place of the last one, unless a snapshot has amended that."""
+    def write_provisional(self, serial: int, base: bytes, changes: bytes, extents: Sequence[Extent]) -> None:
+        """It takes the place of the last one, unless a snapshot has amended that. A `base` lasts for many steps."""
+        if base is not self._base.state:
+            self._base = Slot(time.monotonic_ns(), True, base)
+            self._write_base()
         name = f"provisional-{self._turns['provisional'] % _DEPTHS['provisional']}"
-        self._provisional = name, Slot(serial, True, state).encode()
+        self._provisional = name, Slot(serial, True, changes, base=self._base.serial).encode()
         self._put(*self._provisional, serial, extents)
+        if self._base_name not in self._descriptors:  # its folder has gone since
+            self._write_base()
+
+    def _write_base(self) -> None:
+        self._base_name = self._name_for("base", self._base.serial)
+        self._put(self._base_name, self._base.encode(), -1, ())
 
     def amend(self, serial: int, changes: bytes, shard: bytes, extents: Sequence[Extent]) -> None:
         """Write the snapshot of the last provisional state's step."""
@@ -107,6 +127,7 @@ class Slots:
             extents,
         )
         if (name := self._provisional[0]) not in self._descriptors:  # its folder has gone since
+            self._write_base()
             self._put(*self._provisional, serial, ())
         self._turns["provisional"] += 1
         self._release(self._extents.pop(name, (0, ()))[1])
@@ -128,7 +149,8 @@ class Slots:
             self._move_to_spare(error)
             with suppress(OSError):
                 self._write_file(name, data)
-        self._release(replaced)
+        if replaced:
+            self._release(replaced)
 
     def _release(self, extents: Sequence[Extent]) -> None:
         for unused in {journal.name for journal, _ in extents} - self._journals().keys() if extents else ():
@@ -150,10 +172,9 @@ class Slots:
         """The best record of any rank on this host at that snapshot, with all that a checkpoint holds of it."""
         best = None
         for path, slot in self._slots_of(rank, kinds, serial):
-            base = self.read_provisional(serial, rank) if slot.amends else None
-            if slot.amends and base is None:
+            if (layers := self._layers_of(rank, slot)) is None:
                 continue
-            state, is_whole = self.fill_in(rank, merge(base.state if base else b"", slot.state))
+            state, is_whole = self.fill_in(rank, merge(*layers))
             slot = Slot(serial, slot.provisional, state, slot.shard, is_whole or path.name.startswith("pause"))
             if self.is_final(slot):
                 return slot
@@ -163,14 +184,26 @@ class Slots:
     def fill_in(self, rank: int, state: bytes) -> tuple[bytes, bool]:
         """Add its journals' contents and the rank's notes to a state, and say if the journals are whole."""
         found = serialization.loads(state)
-        counts, notes = found.get(Journals.key, {}), [slot for _, slot in self._slots_of(rank, ("notes",))]
+        counts, page = found.get(Journals.key, {}), self._node.pages.get(rank)
         found[Journals.key] = contents = {name: self._node.read(name) for name in counts}
-        found[NOTES] = serialization.loads(max(notes).state) if notes else {}
+        found[NOTES] = serialization.loads(notes) if page and (notes := page.read_notes()) else {}
         return serialization.dumps(found), all(has_entries(contents[name], count) for name, count in counts.items())
 
-    def read_provisional(self, serial: int, rank: int) -> Slot | None:
-        """As it was written."""
-        return next((slot for _, slot in self._slots_of(rank, ("provisional",), serial)), None)
+    def read_provisional(self, serial: int, rank: int) -> bytes | None:
+        """Without its journals."""
+        found = (self._layers_of(rank, slot) for _, slot in self._slots_of(rank, ("provisional",), serial))
+        return next((merge(*layers) for layers in found if layers), None)
+
+    def _layers_of(self, rank: int, slot: Slot) -> list[bytes] | None:
+        """None if one is missing."""
+        if not (slot.amends or slot.base):
+            return [slot.state]
+        below = (
+            self._slots_of(rank, ("provisional",), slot.serial)
+            if slot.amends
+            else self._slots_of(rank, ("base",), slot.base)
+        )
+        return next(([*layers, slot.state] for _, found in below if (layers := self._layers_of(rank, found))), None)
 
     def is_final(self, slot: Slot | None) -> bool:
         return slot is not None and not slot.provisional and slot.is_whole and (bool(slot.shard) or not self.sharded)
@@ -185,10 +218,11 @@ class Slots:
     def _slots_of(self, rank: int, kinds: Sequence[SlotKind], serial: int | None = None) -> Iterator[tuple[Path, Slot]]:
         places = itertools.product(kinds, (self._node.spare, self._node.path))
         for path in (folder / f"{kind}-{turn}.{rank}" for kind, folder in places for turn in range(_DEPTHS[kind])):
-            if (header := _read_header(path)) and serial in (None, header[0]) and path.stat().st_uid == os.getuid():
-                slot = Slot.decode(read_bytes(path) or b"")
-                if slot and serial in (None, slot.serial):
-                    yield path, slot
+            slot = None
+            with suppress(OSError), path.open("rb", buffering=0) as file:
+                slot = Slot.decode(file, serial) if os.fstat(file.fileno()).st_uid == os.getuid() else None
+            if slot:
+                yield path, slot
 
     def _journals(self) -> dict[str, Journal]:
         return {journal.name: journal for _, extents in self._extents.copy().values() for journal, _ in extents}
@@ -204,14 +238,15 @@ class Slots:
                 trace("%s is lost: %r", journal.name, error)
 
     def _write_file(self, name: str, data: bytes) -> None:
-        if name in self._descriptors and not os.fstat(self._descriptors[name]).st_nlink:
-            self._begin_anew()
-        if name not in self._descriptors:
+        if (descriptor := self._descriptors.get(name)) is None or not os.fstat(descriptor).st_nlink:
+            if descriptor is not None:
+                self._begin_anew()
             make_private(self._folder)
-            self._descriptors[name] = os.open(self._folder / f"{name}.{self._rank}", os.O_WRONLY | os.O_CREAT, 0o600)
-        view, written = memoryview(data), 0
+            descriptor = os.open(self._folder / f"{name}.{self._rank}", os.O_WRONLY | os.O_CREAT, 0o600)
+            self._descriptors[name] = descriptor
+        written = os.pwrite(descriptor, data, 0)
         while written < len(data):  # one write takes 2 GB at most
-            written += os.pwrite(self._descriptors[name], view[written:], written)
+            written += os.pwrite(descriptor, memoryview(data)[written:], written)
 
     def _move_to_spare(self, error: OSError) -> None:
         self._node.warn(error.strerror)

@@ -76,8 +76,8 @@ class StepSnapshot(NamedTuple):
     step: int
     moment: Moment
     shared: SharedState
-    #: This rank's provisional state, if it has one, and what may differ from that.
-    recorded: tuple[bytes, bytes]
+    #: This rank's own state in layers, each with what may differ from those before.
+    recorded: tuple[bytes, ...]
 
     @property
     def local(self) -> bytes:

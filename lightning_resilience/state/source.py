@@ -13,7 +13,7 @@ class StateSource:
     key: str
     #: Whether a resume is inexact if this state is of the step's middle, where the step's end has changed it.
     needs_end_of_step = True
-    #: Whether a step's end leaves it out if it equals that of the step's middle. To `==`, 0 and 0.0 are the same.
+    #: Whether a record leaves it out if it equals that of the record below. To `==`, 0 and 0.0 are the same.
     is_bulky = False
 
     def capture(self) -> Any:

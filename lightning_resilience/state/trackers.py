@@ -64,7 +64,7 @@ class Tracker:
         return "unsavable", None if has_a_place else label_of(value), self.since
 
     def guards(self, walk: Walk) -> Guards | None:
-        """After a walk has found it unchanged: under what it stays so. None if each walk has to look."""
+        """After a walk: under what its description stays as it was. None if each walk has to look."""
         return None if self.is_mutable else Guards()
 
     def _take(self, value: Any) -> None:
@@ -178,6 +178,10 @@ class Array(Tracker):
                 self._packed = values.pack_array(value)
             return "array", self.is_replaced, self._packed
         return "large array", self.is_replaced, self._keep(value, walk.journals, walk, path)
+
+    def guards(self, walk: Walk) -> Guards | None:
+        check = None if self.is_changed else values.check_for(self.value)
+        return Guards(checks=[check]) if check and values.mark_of(self.value) == self._mark else None
 
     def _keep(self, value: Any, journals: Journals, walk: Walk, path: Path) -> Reference | None:
         if (when := journals.admit(value.nbytes)) is None:

@@ -42,15 +42,25 @@ _DEEPEST = 12
 _SHORT, _SHORT_AT_FIRST = 32, 512
 
 
-def guard_the_quiet(trackers: Mapping[Any, Tracker], changed: Collection[Any], walk: Walk) -> tuple[Guards, list[Any]]:
-    """Guards for as many as can have them, and the keys of the rest."""
-    guards, busy = Guards(), []
-    for key, tracker in trackers.items():
-        if key in changed or (found := tracker.guards(walk)) is None:
-            busy.append(key)
-        else:
-            guards.extend(found)
-    return guards, busy
+class Shortcut:
+    """Stands for a walk over some parts, as long as its guards hold. Only the busy ones must then be looked at."""
+
+    def __init__(
+        self, trackers: Mapping[Any, Tracker | None], found: Mapping[Any, Any], restless: Collection[Any], walk: Walk
+    ) -> None:
+        """`found` has the descriptions of those that have changed. The `restless` would only break their guards."""
+        self.guards, self.busy = Guards(), list[Any]()
+        for key, tracker in trackers.items():
+            if key in restless or tracker is None or (guards := tracker.guards(walk)) is None:
+                self.busy.append(key)
+            else:
+                self.guards.extend(guards)
+        busy = set(self.busy)
+        #: In the order of a whole walk.
+        self.kept = {key: UNCHANGED if key in busy else found[key] for key in trackers if key in busy or key in found}
+
+    def complete(self, of_the_busy: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: found for key, found in (self.kept | of_the_busy).items() if found is not UNCHANGED}
 
 
 class _Parts(Tracker):
@@ -111,9 +121,9 @@ class _Container(_Parts):
         return "container", self.is_replaced, values.describe_container(value), described
 
     def guards(self, walk: Walk) -> Guards | None:
-        guards, busy = guard_the_quiet(self.trackers, (), walk)
-        guards.extend(Guards.of_container(self.value, self._items))
-        return None if busy else guards
+        shortcut = Shortcut(self.trackers, {}, (), walk)
+        shortcut.guards.extend(Guards.of_container(self.value, self._items))
+        return None if shortcut.busy else shortcut.guards
 
 
 class Object(_Parts):
@@ -124,9 +134,9 @@ class Object(_Parts):
         self._removed: set[str] = set()
         # How many attributes it had at the last listing, and those of them that were as the set-up left them.
         self._length, self._steady = -1, dict[str, Any]()
-        # The attributes that may have something to describe. The guards stand for all but the busy ones.
+        # The attributes that may have something to describe.
         self._watched: list[str] = []
-        self._guards, self._busy = Guards(), list[str]()
+        self._shortcut = Shortcut({}, {}, (), walk)
         # Whether a step has had to make new guards. Its owners would have to do the same in each step.
         self._is_restless = False
 
@@ -139,8 +149,8 @@ class Object(_Parts):
             self._take(value)
         if not self._is_as_listed(table := values.attributes_of(value)):
             found = self._list_anew(len(table), walk, path)
-        elif walk.is_routine and self._guards.hold(walk.graph):
-            found = self._follow({name: table[name] for name in self._busy}, walk, path)
+        elif walk.is_routine and (shortcut := self._shortcut).guards.hold(walk.graph):
+            found = shortcut.complete(self._follow({name: table[name] for name in shortcut.busy}, walk, path))
         else:
             self._guard(found := self._follow({name: table[name] for name in self._watched}, walk, path), walk)
         if len(path) == 1 and path[0] in walk.graph.stateful_roots and not walk.is_baseline:
@@ -150,11 +160,17 @@ class Object(_Parts):
         return "object", self.is_replaced, values.name_of(type(value)), found, sorted(self._removed)
 
     def guards(self, walk: Walk) -> Guards | None:
-        has_one_table = values.attributes_of(self.value) is getattr(self.value, "__dict__", None)
-        if self._busy or self._is_restless or not has_one_table:
+        if self._shortcut.busy or self._is_restless:
             return None
-        (guards := Guards.of_object(self.value, self._length, self._steady)).extend(self._guards)
+        if self._has_one_table():
+            guards = Guards.of_object(self.value, self._length, self._steady)
+        else:
+            guards = Guards(checks=[lambda: self._is_as_listed(values.attributes_of(self.value))])
+        guards.extend(self._shortcut.guards)
         return guards
+
+    def _has_one_table(self) -> bool:
+        return values.attributes_of(self.value) is getattr(self.value, "__dict__", None)
 
     def _is_as_listed(self, table: dict[str, Any]) -> bool:
         now = map(table.get, self._steady, itertools.repeat(ABSENT))
@@ -173,8 +189,13 @@ class Object(_Parts):
         return found
 
     def _guard(self, found: dict[str, Any], walk: Walk) -> None:
+        """What a set-up or an epoch's hooks have changed may well stay as it is. What a step has changed won't."""
         watched = {name: self.trackers[name] for name in self._watched}
-        self._guards, self._busy = guard_the_quiet(watched, found.keys() | watched.keys() - self._steady.keys(), walk)
+        unsteady = watched.keys() - self._steady.keys()
+        may_rest = not walk.is_routine and self._has_one_table()
+        self._shortcut = Shortcut(watched, found, () if may_rest else found.keys() | unsteady, walk)
+        if resting := {name: vars(self.value)[name] for name in unsteady.difference(self._shortcut.busy)}:
+            self._shortcut.guards.extend(Guards.of_object(self.value, self._length, resting))
         self._is_restless = walk.is_routine
 
 

@@ -199,10 +199,32 @@ def sample_of(array: Any, count: int) -> Any:
 def host_checksum(array: Any, most_bytes: int = SMALL_TENSOR_BYTES) -> int:
     """Of a sample, if the array is larger than that."""
     if isinstance(array, torch.Tensor) and array.nbytes > most_bytes and is_plain_memory(array):  # with no operator
-        words = memory_at(array.data_ptr(), array.nbytes).cast("B").cast(_WORDS.get(array.itemsize, "Q"))
-        return zlib.crc32(words[:: len(words) // 256 + 1 | 1].tobytes())
+        return zlib.crc32(_some_words(_words_of(array)).tobytes())
     part = array if array.nbytes <= most_bytes else sample_of(array, 256)
     return zlib.crc32(part.tobytes() if isinstance(part, np.ndarray) else bytes_of(part))
+
+
+def check_for(array: Any) -> Callable[[], bool]:
+    """Whether its mark is still as it is now. A sample is read by halves in turn, since each word is a cache miss."""
+    if isinstance(array, np.ndarray) or not is_plain_memory(array):
+        mark = mark_of(array)
+        return lambda: mark_of(array) == mark
+
+    def form() -> object:
+        return array.data_ptr(), array.shape, array.dtype, array.is_contiguous(), write_count(array)
+
+    first, words = form(), _words_of(array)
+    parts = [words] if array.nbytes <= SMALL_TENSOR_BYTES else [(sample := _some_words(words))[::2], sample[1::2]]
+    turns = itertools.cycle([(part, part.tobytes()) for part in parts])
+    return lambda: form() == first and (turn := next(turns))[0].tobytes() == turn[1]
+
+
+def _words_of(tensor: torch.Tensor) -> Any:
+    return np.frombuffer(memory_at(tensor.data_ptr(), tensor.nbytes), _WORDS.get(tensor.itemsize, "Q"))
+
+
+def _some_words(words: Any) -> Any:
+    return words[:: len(words) // 256 + 1 | 1]
 
 
 def mark_of(value: Any, depth: int = 0) -> object:

@@ -25,8 +25,10 @@ class Variables:
     def read(self) -> dict[str, Any]:
         found = {}
         for name, home in self._homes.items():
-            with suppress(KeyError, ValueError):  # it is not set now
+            try:  # `suppress` would cost more than the read
                 found[name] = home[name.rstrip("'")] if isinstance(home, dict) else home.cell_contents
+            except (KeyError, ValueError):  # it is not set now
+                continue
         return found
 
     def write(self, name: str, value: object) -> None:

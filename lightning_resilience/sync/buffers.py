@@ -116,6 +116,10 @@ class BufferSyncer(StateSource):
             memory.announced = True
             self._announce()
 
+    @property
+    def is_in_first_steps(self) -> bool:
+        return self._policy == "auto" and not self._memory.announced
+
     @contextmanager
     def watching_forward(self) -> Iterator[None]:
         """In the first steps, notice normalisation layers that read their statistics, as they do in eval mode."""
@@ -123,8 +127,7 @@ class BufferSyncer(StateSource):
         def note(module: nn.Module, _: object) -> None:
             self._memory.reads_statistics |= not module.training
 
-        watched = self._statistics if self._policy == "auto" and not self._memory.announced else []
-        layers = {id(module): module for module, _ in map(self._places.__getitem__, watched)}
+        layers = {id(module): module for module, _ in map(self._places.__getitem__, self._statistics)}
         hooks = [module.register_forward_pre_hook(note) for module in layers.values()]
         try:
             yield
@@ -163,7 +166,8 @@ class BufferSyncer(StateSource):
             filled = self._changed_on_any_rank(self._names)
             self._send(filled)
             memory.contents |= self._fingerprints(filled)
-        self._send(self._names if self._policy == "every_step" else memory.changing)
+        if names := self._names if self._policy == "every_step" else memory.changing:
+            self._send(names)
 
     def _sync_everything(self) -> None:
         if isinstance(self._policy, BufferSync) and self._policy.values == "average":

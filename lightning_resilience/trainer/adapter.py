@@ -2,10 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
+from types import GeneratorType
 from typing import Any
 
 from lightning_resilience._util.patches import Patches
@@ -39,22 +40,28 @@ class TrainerAdapter:
             hear()
 
     def _call(self, event: str, owner: object, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """An `ExitStack` is slow for ten contexts in each step, so only an error gets one."""
+        """An `ExitStack` and `contextmanager` are slow for ten listeners in each step, so only an error gets them."""
         call, entered = MethodCall(owner, list(args), kwargs), []
         try:
             for hear in self._listeners.get(event, ()):
-                if (context := hear(call)) is not None:
-                    context.__enter__()
-                    entered.append(context)
+                if (around := hear(call)) is not None:
+                    next(around) if type(around) is GeneratorType else around.__enter__()
+                    entered.append(around)
                 if call.is_skipped:
                     break
             else:
                 call.result = method(*call.args, **call.kwargs)
             while entered:
-                entered.pop().__exit__(None, None, None)
+                around = entered.pop()
+                next(around, None) if type(around) is GeneratorType else around.__exit__(None, None, None)
         except BaseException:
             with ExitStack() as unwinding:
-                for context in entered:
-                    unwinding.push(context)
+                for around in entered:
+                    unwinding.push(_as_context(around) if type(around) is GeneratorType else around)
                 raise
         return call.result
+
+
+@contextmanager
+def _as_context(generator: Iterator[None]) -> Iterator[None]:
+    return generator

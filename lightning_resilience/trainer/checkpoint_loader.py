@@ -74,7 +74,6 @@ class CheckpointLoader(LoopListener):
             checkpoint["optimizer_states"] = serialization.copy_to_host(checkpoint["optimizer_states"])
         return checkpoint
 
-    @contextmanager
     def load_checkpoint(self, call: MethodCall) -> Iterator[None]:
         if self._loads_late:
             yield
@@ -104,7 +103,6 @@ class CheckpointLoader(LoopListener):
             weights = checkpoint[KEY].get("loop", {}).get("modes", {}).get("weights", ())
             make_room_for_buffers(self._trainer.lightning_module, checkpoint["state_dict"], set(weights))
 
-    @contextmanager
     def load_optimizers(self, call: MethodCall) -> Iterator[None]:
         try:
             yield

@@ -71,7 +71,6 @@ class Checkpointing(LoopListener):
         self._loggers = LoggerResume(self._trainer, member.folder, parts.patches)
         self._loggers.open(member.notice.loggers, restarted=restarted, resumes=found is not None)
 
-    @contextmanager
     def set_up_optimizers(self, call: MethodCall) -> Iterator[None]:
         yield
         if not self._settings and self._parts.emergency.is_enabled:  # a hook may make them again
@@ -107,7 +106,7 @@ class Checkpointing(LoopListener):
         slots = Slots(control.node, control.rank, sharded=any(map(optimizer_shards.is_sharded, trainer.optimizers)))
         parts.patches.on_undo(slots.close)
         shared = parts.gate, slots, parts.queue, self._attributes.journals, self._warn, control.world_size
-        any_shard, notes = parts.settings.copy_shards_every_step, Notes(slots, parts.queue)
+        any_shard, notes = parts.settings.copy_shards_every_step, Notes(control.node.pages[control.rank], parts.queue)
         recorder = StateRecorder(state.sources, trainer.optimizers, *shared, copies_any_shard=any_shard)
         check = ResumeCheck(trainer, notes, control)
         finite = FiniteCheck(parts, response := DivergenceResponse(parts))

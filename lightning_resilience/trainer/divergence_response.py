@@ -5,7 +5,7 @@ import math
 import socket
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from lightning_resilience._util.console import say, surviving
 from lightning_resilience.comm.waiting import polls, wait_for_other_ranks
@@ -62,7 +62,6 @@ class DivergenceResponse(LoopListener):
         if trial and self._control.rank == 0:
             say(f"step {trial.step} has passed this time, so the fault was the hardware or chance{culprits}.")
 
-    @contextmanager
     def train_batch(self, call: MethodCall) -> Iterator[None]:
         yield
         if self._control.rank == 0 and not (self.acts or self._has_spoken):

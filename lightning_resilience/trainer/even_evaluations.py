@@ -1,7 +1,6 @@
 """Lets ranks evaluate different numbers of batches, or none, without dropping or adding a sample."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -34,7 +33,6 @@ class EvenEvaluations(LoopListener):
             patches.around(trainer.strategy, self._step_name, self._step_in_company)
         internals.agree_on_validation_by_time(trainer, lambda is_due: self._least([-is_due]) != [0], patches)
 
-    @contextmanager
     def set_up_evaluation_loaders(self, call: MethodCall) -> Iterator[None]:
         before = internals.evaluation_limits(call.owner)
         with internals.allowing_empty_loaders(self._trainer):
@@ -51,7 +49,6 @@ class EvenEvaluations(LoopListener):
         self._together = True
         self._example: tuple[Any, ...] | None = None
 
-    @contextmanager
     def evaluate_batch(self, call: MethodCall) -> Iterator[None]:
         self._end_loaders_before(call.args[2])
         self._batches += 1

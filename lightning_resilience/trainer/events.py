@@ -1,14 +1,14 @@
 """What happens in a Trainer call, in the order in which it does, and who hears of it first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, ClassVar, TypeVar
 
 F = TypeVar("F")
-#: An event comes before Lightning's method. A listener that returns a context is also around it.
-Around = AbstractContextManager[object] | None
+#: An event comes before Lightning's method. A listener that yields once, or returns a context, is also around it.
+Around = Iterator[None] | AbstractContextManager[object] | None
 #: The methods behind each event, as paths from the Trainer.
 METHODS: dict[str, list[str]] = {}
 _EPOCH_LOOP = "fit_loop.epoch_loop"
@@ -40,7 +40,7 @@ class Order(IntEnum):
     SKIPS = auto()  # takes the place of a batch
 
 
-@dataclass
+@dataclass(slots=True)
 class MethodCall:
     """One call of a method of Lightning. A listener may change any field."""
 

@@ -5,7 +5,7 @@ import operator
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +73,6 @@ class FiniteCheck(LoopListener):
             if "SpikeDetection" in lightning_classes(callback) and hasattr(callback, "_is_spike"):
                 parts.patches.around(callback, "_is_spike", self._note_spike)
 
-    @contextmanager
     def train_batch(self, call: MethodCall) -> Iterator[None]:
         self._spiked = False
         try:

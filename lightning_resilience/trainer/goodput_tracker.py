@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from lightning_resilience._util.console import say
@@ -33,7 +33,6 @@ class GoodputTracker(LoopListener):
     def run_fit(self, call: MethodCall) -> None:
         self.begin_training(0.0)
 
-    @contextmanager
     def end_epoch(self, call: MethodCall) -> Iterator[None]:
         yield
         self.log()

@@ -1,7 +1,6 @@
 """Goes on to the longest rank's last batch. A rank that has run out takes part in each step with no gradient."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -64,7 +63,6 @@ class JoinedEpochs(LoopListener):
     def _anyone_is_idle(self) -> bool:
         return len(self._active) < self._trainer.world_size
 
-    @contextmanager
     def set_up_train_loader(self, call: MethodCall) -> Iterator[None]:
         with Patches() as patches, internals.allowing_empty_loaders(self._trainer):
             internals.claim_train_batches(self._trainer, lambda: self._longest, patches)
@@ -119,7 +117,6 @@ class JoinedEpochs(LoopListener):
             own = make() if source == self._trainer.global_rank else None
             self._examples[name] = self._trainer.strategy.broadcast(own, source)
 
-    @contextmanager
     def move_batch(self, call: MethodCall) -> Iterator[None]:
         yield
         if self._trainer.training and self._is_idle:

@@ -47,7 +47,6 @@ class LoaderTracker(LoopListener, StateSource):
             return self._states_before_fetch
         return loader_states.capture(internals.train_loaders(self._trainer))
 
-    @contextmanager
     def set_up_train_loader(self, call: MethodCall) -> Iterator[None]:
         if builds := internals.builds_train_loader(self._trainer):
             self.milestones.reach("build")
@@ -85,7 +84,6 @@ class LoaderTracker(LoopListener, StateSource):
     def start_epoch(self, call: MethodCall) -> None:
         self.milestones.reach("start")
 
-    @contextmanager
     def start_iterator(self, call: MethodCall) -> Iterator[None]:
         self.restored_states = None
         if internals.epoch_makes_iterator(self._trainer):

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -56,7 +55,6 @@ class BufferSyncPoints(LoopListener):
     def __init__(self, syncer: BufferSyncer) -> None:
         self._syncer = syncer
 
-    @contextmanager
     def start_evaluation(self, call: MethodCall) -> Iterator[None]:
         yield  # its first hooks may swap an averaged model in
         self._syncer.before_evaluation()
@@ -73,7 +71,6 @@ class BackwardCheck(LoopListener):
     def __init__(self, trainer: Trainer, control: ControlStore, collective_log: CollectiveLog) -> None:
         self._trainer, self._control, self._collective_log = trainer, control, collective_log
 
-    @contextmanager
     def backward(self, call: MethodCall) -> Iterator[None]:
         trainer = self._trainer
         ddp = trainer.strategy.model

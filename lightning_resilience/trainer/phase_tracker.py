@@ -1,7 +1,6 @@
 """Maps the points in Lightning's loops to phases."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 from lightning_resilience.trainer import internals
@@ -57,7 +56,6 @@ class PhaseTracker(LoopListener):
         if not self._queue.runs_behind:  # there the step is only queued
             self._phases.note_step(self._trainer.global_step)
 
-    @contextmanager
     def start_evaluation(self, call: MethodCall) -> Iterator[None]:
         self._enter("epoch_start")
         yield

@@ -3,7 +3,6 @@
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from lightning_resilience._util.serialization import fingerprints
@@ -56,7 +55,6 @@ class Rehearsal(LoopListener):
             # A lone rank has no survivor to save it.
             os.kill(os.getpid(), signal.SIGKILL if trainer.world_size > 1 else signal.SIGTERM)
 
-    @contextmanager
     def after_batch(self, call: MethodCall) -> Iterator[None]:
         yield
         if self._steps_done >= self._plan.steps:

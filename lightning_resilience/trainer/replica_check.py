@@ -5,7 +5,7 @@ import socket
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -62,7 +62,6 @@ class ReplicaCheck(LoopListener):
         self._may_be_meant, self._is_on = not response.earlier, True
         self._found: Divergence | None = None
 
-    @contextmanager
     def train_batch(self, call: MethodCall) -> Iterator[None]:
         yield
         step, serial = self._trainer.global_step, serial_of(internals.batches_done(self._trainer), "after_batch")

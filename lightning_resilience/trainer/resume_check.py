@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import get_args
 
 from lightning_resilience._util.console import name_ranks, say, surviving
@@ -64,7 +63,6 @@ class ResumeCheck(LoopListener):
         self._findings = {} if self._control.rank == 0 else None
         self._step, self._is_known_inexact = self._trainer.global_step, is_known_inexact
 
-    @contextmanager
     def train_batch(self, call: MethodCall) -> Iterator[None]:
         self._position = self.next_position
         yield

@@ -115,7 +115,6 @@ class Runtime(LoopListener):
     def tear_down(self, call: MethodCall) -> None:
         self._membership.launcher.begin_teardown()
 
-    @contextmanager
     def end_call(self, call: MethodCall) -> Iterator[None]:
         yield
         self._group.linger()

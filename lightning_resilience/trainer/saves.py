@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from lightning_resilience._util.console import say
 from lightning_resilience.checkpoint.host_copies import HostCopies
@@ -83,7 +82,6 @@ class Saves(LoopListener):
         common = parts.watchdog, parts.gate, self._saver, parts.membership.folder
         self._periodic = PeriodicCheckpointer(*common, self._copies, schedule, every_n_steps, self._check)
 
-    @contextmanager
     def train_batch(self, call: MethodCall) -> Iterator[None]:
         yield
         if self._periodic and self._steps.has_recorded_step:

@@ -1,7 +1,6 @@
 """Takes a snapshot after each update, and keeps the weights from being saved while they change."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
@@ -47,7 +46,6 @@ class StepRecorder(LoopListener):
     def start_iterator(self, call: MethodCall) -> None:
         self._paused = self._new_epoch = True
 
-    @contextmanager
     def train_batch(self, call: MethodCall) -> Iterator[None]:
         if self._paused:
             self._resume_training()
@@ -66,14 +64,18 @@ class StepRecorder(LoopListener):
         self._recorder.finish_provisional()
         self._state.gradients.after_backward()
 
-    @contextmanager
     def prepare_update(self, call: MethodCall) -> Iterator[None]:
         yield
         self._begin_update()
 
     def on_train_batch_end(self) -> None:
         """The hooks that follow may change weights, even where no optimizer did."""
-        if self._trainer.lightning_module.automatic_optimization and not internals.is_accumulating(self._trainer):
+        trainer = self._trainer
+        if (
+            not self._updating
+            and trainer.lightning_module.automatic_optimization
+            and not internals.is_accumulating(trainer)
+        ):
             self._begin_update()
 
     def end_epoch(self, call: MethodCall) -> None:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from lightning_resilience.comm.waiting import wait_for_other_ranks
 from lightning_resilience.state.source import StateSource
@@ -36,7 +35,6 @@ class StopAgreement(LoopListener, StateSource):
     def restore(self, state: bool, *, own: bool) -> None:
         self._asks = state
 
-    @contextmanager
     def train_batch(self, call: MethodCall) -> Iterator[None]:
         yield
         self._pass_point()

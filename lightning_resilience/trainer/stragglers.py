@@ -99,7 +99,6 @@ class Stragglers(LoopListener):
     def tear_down(self, call: MethodCall) -> None:
         self._compare()
 
-    @contextmanager
     def train_batch(self, call: MethodCall) -> Iterator[None]:
         index = self._batches % _PERIOD
         self._batches += 1

@@ -243,7 +243,7 @@ class Watchdog:
             )
 
     def _find_trouble(self, neighbour: int | None, messages: dict[str, bytes]) -> Alarm | None:
-        if neighbour is not None and self._node.died(neighbour):
+        if neighbour is not None and self._has_died(neighbour):
             return Alarm("exit", neighbour)
         if self._detector.finds_deadlock(messages.get(NEWS_KEY)):
             return Alarm("deadlock", self._rank)
@@ -255,6 +255,11 @@ class Watchdog:
         if self.own.overdue and self._all_are_overdue(messages.get("overdue")):
             return Alarm("standstill", self._rank)
         return None
+
+    def _has_died(self, rank: int) -> bool:
+        """If its pid has gone to another process, it falls silent."""
+        beats = rank in self._peers and not self._peers[rank].silent
+        return not (beats and self._node.seems_alive(rank)) and self._node.died(rank)
 
     def _all_are_overdue(self, count: bytes | None) -> bool:
         for page in self._node.pages.values():

@@ -143,6 +143,36 @@ def test_any_history_of_changes_is_restored(tmp_path_factory, steps):
     rank.slots.close()
 
 
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.lists(st.tuples(st.sampled_from([*EDITS, *["probe", "rest"] * 8]), st.integers(0, 999)), min_size=1))
+def test_a_change_is_seen_after_an_earlier_one_has_come_to_rest(tmp_path_factory, history):
+    rank = Rank(tmp_path_factory.mktemp("rank"), script_objects())
+    for name, number in history:
+        EDITS.get(name, lambda *_: None)(rank.owner, number)
+        rank.step(probes=name == "probe")
+    assert plain(rank.restore(script_objects())) == plain(rank.owner)
+    rank.slots.close()
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("quiet_steps", [2, 3])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda tensor: tensor.__setitem__(1, 5),
+        lambda tensor: tensor.data.add_(1),
+        lambda tensor: setattr(tensor, "data", torch.ones(3)),
+        lambda tensor: setattr(tensor, "data", tensor.data[:2]),
+    ],
+)
+def test_a_first_write_to_a_quiet_tensor_is_seen_at_once(tmp_path, size, quiet_steps, write):
+    rank = Rank(tmp_path, Owner(held=[Owner(tensor=torch.zeros(size))]))
+    for step in range(quiet_steps):
+        rank.step(probes=step == 0)
+    write(rank.owner.held[0].tensor), rank.step()
+    assert plain(rank.restore(Owner(held=[Owner(tensor=torch.zeros(size))]))) == plain(rank.owner)
+
+
 def settings_objects():
     stages = [Owner(size=1, tags={"a"}), Owner(size=2, tags=set())]
     config = Owner(stages=stages, first=[1], second=[2], table={"a": 1, "b": None}, nothing=None, act=Owner().__init__)

@@ -1,3 +1,4 @@
+import io
 import random
 import shutil
 import threading
@@ -10,12 +11,13 @@ from torch import nn
 
 from lightning_resilience._util import serialization
 from lightning_resilience.comm.node import Node
+from lightning_resilience.state import rng
 from lightning_resilience.state.buffers import Buffers, unpack_buffers
 from lightning_resilience.state.changes import Changes
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.state.model_state import CopyBudget, Metrics
 from lightning_resilience.state.rng import RandomNumbers
-from lightning_resilience.state.slots import Slots
+from lightning_resilience.state.slots import Slot, Slots
 from lightning_resilience.state.snapshot import StepSnapshot
 
 
@@ -81,18 +83,19 @@ def test_a_half_written_slot_is_ignored_and_the_one_before_is_kept(tmp_path):
 def test_a_snapshot_keeps_the_provisional_state_that_it_amends(tmp_path):
     def read(serial):
         state = serialization.loads((slot := slots.read(0, serial)).state)
+        assert state["seldom"] == 7
         return slot.provisional, state["bulk"], state["count"]
 
     def step(serial, between=int):
-        slots.write_provisional(serial, serialization.dumps({"bulk": serial, "count": 0}), ())
+        slots.write_provisional(serial, base, serialization.dumps({"bulk": serial, "count": 0}), ())
         between()
         slots.amend(serial, serialization.dumps({"count": 1}), b"", ())
 
-    slots = Slots(Node(folder := tmp_path / "scratch", {}), 0)
+    slots, base = Slots(Node(folder := tmp_path / "scratch", {}), 0), serialization.dumps({"bulk": 0, "seldom": 7})
     for serial in (3, 6, 9):
         step(serial)
     for serial in range(12, 30, 3):  # backward passes of manual optimization, with no update
-        slots.write_provisional(serial, serialization.dumps({"bulk": serial, "count": 0}), ())
+        slots.write_provisional(serial, base, serialization.dumps({"bulk": serial, "count": 0}), ())
     assert list(map(read, (6, 9, 27))) == [(False, 6, 1), (False, 9, 1), (True, 27, 0)]
     step(30, lambda: shutil.rmtree(folder))
     assert read(30) == (False, 30, 1)
@@ -109,6 +112,10 @@ def test_buffers_are_recorded_whatever_happens_to_them_between_two_steps():
         lambda: model[0](torch.rand(4, 3)),
         lambda: setattr(model, "later", torch.ones(2, 2, dtype=torch.bfloat16)),
         lambda: setattr(model.later, "data", torch.ones(4, 1, dtype=torch.bool)),
+        lambda: setattr(model[0].running_var, "data", torch.rand(3)),
+        lambda: setattr(model.later, "data", torch.arange(4).view(2, 2)),
+        lambda: setattr(model.later, "data", model.later.data.t()),
+        lambda: setattr(model.later, "data", model.later.data.t().view(4)),
         lambda: model[1].running_mean.resize_(0),
         lambda: model.later.resize_(40).fill_(True),
         lambda: model[1].register_buffer("new", torch.tensor(1j)),
@@ -130,3 +137,31 @@ def test_a_spare_normal_value_is_recorded_though_using_it_moves_no_generator(nor
         source.restore(state, own=True)
         assert (normal(), normal()) == expected
         source.restore(state, own=True)
+
+
+def test_generators_read_from_memory_are_as_their_own_functions_give_them():
+    (source := RandomNumbers(cpu := torch.device("cpu"), list)).capture()
+    usual = np.random.get_bit_generator()
+    for move in (
+        *(random.random, np.random.rand, np.random.randn, np.random.rand, np.random.randn, np.random.randn),
+        lambda: (np.random.rand(999), random.randbytes(9999)),
+        lambda: (np.random.seed(3), random.seed(3)),
+        lambda: np.random.set_bit_generator(np.random.MT19937(4)),
+        np.random.rand,
+        lambda: np.random.set_bit_generator(usual),
+    ):
+        move()
+        assert source.capture() == rng.capture(cpu, [])
+
+
+def test_a_slot_that_is_overwritten_while_it_is_read_is_ignored():
+    class Overwritten(io.BytesIO):
+        def read(self, size):
+            if size == 100:
+                self.getbuffer()[:99] = Slot(3, False, b"b" * 100).encode()[:99]
+            return super().read(size)
+
+    assert Slot.decode(io.BytesIO(data := Slot(3, False, b"a" * 100).encode())).state == b"a" * 100
+    assert Slot.decode(Overwritten(data)) is None
+    newer = Slot(3, False, b"b" * 100).encode()
+    assert {Slot.decode(io.BytesIO(newer[:cut] + data[cut:])) for cut in range(8, len(data) - 8)} == {None}
