@@ -17,6 +17,7 @@ from lightning_resilience.comm.waiting import polls
 from lightning_resilience.diagnosis.source import syntax_tree
 from lightning_resilience.diagnosis.stacks import is_scripts_top
 from lightning_resilience.launch.invocation import script_ended_well
+from lightning_resilience.launch.quick_exit import skip_finalization
 from lightning_resilience.launch.result import LONG_GRACE, SHORT_GRACE
 from lightning_resilience.recovery.shutdown import Shutdown
 
@@ -135,6 +136,8 @@ class PendingFailure:
         shutdown.see_others_out()
         if self._ended_well() or self._exception is None:  # this rank has no error to die of, but the job has failed
             exit_now(shutdown.result.incident.exit_status)
+        if shutdown.may_restart:
+            skip_finalization()
 
 
 def _script_frame() -> FrameType | None:

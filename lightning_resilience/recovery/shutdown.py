@@ -29,6 +29,10 @@ class Shutdown:
     def speaks(self) -> bool:
         return self.control.rank == self._responsive[0]
 
+    @property
+    def may_restart(self) -> bool:
+        return self._launcher.restarts and self.result.incident.restart_may_help
+
     def declare(self) -> None:
         """Tell the other ranks and the launcher that the attempt is over."""
         PROCESS.attempt_is_over = True

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import gzip
 import os
 import random
 import subprocess
@@ -154,3 +155,19 @@ def all_freeze_before_their_first_heartbeat():
 
     membership._meet = freeze
     fit()
+
+
+def leaves_files_and_objects_behind():
+    class SlowToFree:
+        def __del__(self, touch=(FOLDER / "finalized").touch):
+            touch()
+
+    def open_files(trainer):
+        if trainer.global_rank == 1 and first_time():
+            main = sys.modules["__main__"]
+            main.slow, main.plain = SlowToFree(), open(FOLDER / "plain", "w")  # noqa: SIM115
+            main.packed = gzip.open(FOLDER / "packed", "wt")  # noqa: SIM115
+            main.plain.write("plain"), main.packed.write("packed")
+            atexit.register(record, "atexit")
+
+    fit(callbacks=[At("on_train_start", open_files)])

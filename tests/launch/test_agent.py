@@ -1,5 +1,6 @@
 """Under plain `python train.py` the script behaves as with stock DDP, and is restarted when that can help."""
 
+import gzip
 import json
 from functools import partial
 
@@ -42,6 +43,15 @@ def test_the_runs_folder_and_the_seeds_are_the_same_in_each_attempt(job, forks):
     (first, again), (other, _) = ([event["value"] for event in run.events("drew", rank)] for rank in (0, 1))
     assert first == again
     assert not set(first) & set(other)
+
+
+@pytest.mark.long
+def test_a_rank_that_raises_runs_its_exit_handlers_and_closes_its_files_but_frees_no_objects(job):
+    run = job(scripts.leaves_files_and_objects_behind, cold=True, faults=[fault("raise", 1, 8)]).run()
+    assert (run.status, run.verdicts, len(run.events("atexit", 1))) == (0, [("exception", [1])], 1)
+    assert (run.folder / "plain").read_text() == "plain"
+    assert gzip.decompress((run.folder / "packed").read_bytes()) == b"packed"
+    assert not (run.folder / "finalized").exists()
 
 
 def test_restarts_that_make_progress_do_not_count(job, unbroken):
