@@ -11,7 +11,8 @@ from lightning_resilience.comm.inbox import Inbox
 from lightning_resilience.comm.waiting import polls
 from lightning_resilience.state.attributes import Attributes, catch_up
 from lightning_resilience.state.notes import Notes
-from lightning_resilience.state.slots import Slot, Slots
+from lightning_resilience.state.slot import Slot
+from lightning_resilience.state.slots import Slots
 from lightning_resilience.watch.device_queue import DeviceQueue
 
 _TIME_FOR_STATES = 5.0

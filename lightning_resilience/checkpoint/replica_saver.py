@@ -14,7 +14,7 @@ from lightning_resilience.runs.checkpoint_files import CheckpointFiles
 from lightning_resilience.runs.names import Checkpoint
 from lightning_resilience.state import optimizer_shards
 from lightning_resilience.state.gate import UpdateGate
-from lightning_resilience.state.slots import Slot
+from lightning_resilience.state.slot import Slot
 from lightning_resilience.state.snapshot import Assembled, HeldState, Overtaken, StepSnapshot
 from lightning_resilience.watch.device_queue import DeviceQueue
 

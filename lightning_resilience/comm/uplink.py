@@ -9,8 +9,9 @@ from lightning_resilience.comm import heartbeat
 from lightning_resilience.comm.control_store import TICK, ControlStore
 from lightning_resilience.comm.heartbeat import Heartbeat
 
+NEWS_KEY = "news-wait-state"
 #: The topics of `ControlStore.report`, each with a key that changes whenever some host's reports do, if it needs one.
-TOPICS = {"status": None, "pace": None, "wait-state": "news-wait-state"}
+TOPICS = {"status": None, "pace": None, "wait-state": NEWS_KEY}
 _TIME_TO_TAKE_OVER = 0.5
 
 

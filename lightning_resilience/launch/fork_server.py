@@ -94,7 +94,7 @@ class _Server:
         """Returns only in a rank that is to run the script, and says whether that is in the first attempt."""
         gc.freeze()  # or the first collection in a rank would copy every page of the imported libraries
         gc.enable()
-        inherited = signal.signal(signal.SIGCHLD, _wake_agent)
+        inherited = signal.signal(signal.SIGCHLD, _wake_agent) or signal.SIG_DFL
         try:
             while (request := self._connection.recv())[0] != "quit":
                 if request[0] == "start" and (started := self._start(*request[1:])):

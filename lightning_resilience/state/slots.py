@@ -2,22 +2,19 @@
 
 import itertools
 import os
-import struct
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Literal
 
 from lightning_resilience._util import serialization
 from lightning_resilience._util.console import trace
 from lightning_resilience.comm.node import Node
 from lightning_resilience.comm.scratch import make_private
 from lightning_resilience.state.journal import Extent, Journal, Journals, has_entries
-
-_HEADER = struct.Struct("<8sq??qQQ")  # stamp, serial, the two flags, the base, the two lengths
-_STAMP = struct.Struct("<Q")
+from lightning_resilience.state.slot import Slot, merge
 
 #: `provisional` is taken before a step's backward pass, for a rank that dies between the all-reduce and its snapshot.
 #: `pause` belongs to the copy of the weights, which may be many steps old.
@@ -29,56 +26,6 @@ _KINDS: tuple[SlotKind, ...] = ("snapshot", "pause", "emergency", "provisional")
 # Each of the two may amend a provisional state, and a third is of the step under way.
 _DEPTHS: dict[SlotKind, int] = {"snapshot": 2, "provisional": 3, "pause": 2, "emergency": 2, "base": 2}
 NOTES = "notes"
-
-
-def merge(*layers: bytes) -> bytes:
-    """Each state's entries take the place of those before it."""
-    if len(layers := tuple(filter(None, layers))) == 1:
-        return layers[0]
-    return serialization.dumps({key: entry for layer in layers for key, entry in serialization.loads(layer).items()})
-
-
-class Slot(NamedTuple):
-    """A rank's own state at one snapshot."""
-
-    serial: int
-    provisional: bool
-    state: bytes
-    #: This rank's part of a sharded optimizer's state.
-    shard: bytes = b""
-    #: False while its rank may yet write the rest of its journals.
-    is_whole: bool = True
-    #: Whether `state` has only what may differ from the provisional one of its serial.
-    amends: bool = False
-    #: The serial of the base from which a provisional `state` differs.
-    base: int = 0
-
-    def encode(self) -> bytes:
-        """A write goes from front to back, so it is whole once its stamp is at both ends. A checksum would be slow."""
-        stamp = _STAMP.pack(time.monotonic_ns())
-        header = _HEADER.pack(
-            stamp, self.serial, self.provisional, self.amends, self.base, len(self.state), len(self.shard)
-        )
-        return b"".join([header, self.state, self.shard, stamp])
-
-    @classmethod
-    def decode(cls, file: BinaryIO, wanted: int | None = None) -> "Slot | None":
-        """None for another serial, or a slot whose writer is at work or died in the middle."""
-
-        def read(start: int, size: int) -> bytes:
-            file.seek(start)
-            data = file.read(size)
-            while len(data) < size and (more := file.read(size - len(data))):  # one read gives 2 GB at most
-                data += more
-            return data
-
-        if len(header := read(0, _HEADER.size)) < _HEADER.size:
-            return None
-        stamp, serial, provisional, amends, base, length, shard_length = _HEADER.unpack(header)
-        if wanted not in (None, serial) or read(_HEADER.size + length + shard_length, _STAMP.size) != stamp:
-            return None
-        state, shard = read(_HEADER.size, length), read(_HEADER.size + length, shard_length)
-        return cls(serial, provisional, state, shard, True, amends, base) if read(0, _HEADER.size) == header else None
 
 
 class Slots:
@@ -111,7 +58,7 @@ class Slots:
         name = f"provisional-{self._turns['provisional'] % _DEPTHS['provisional']}"
         self._provisional = name, Slot(serial, True, changes, base=self._base.serial).encode()
         self._put(*self._provisional, serial, extents)
-        if self._base_name not in self._descriptors:  # its folder has gone since
+        if self._base_name not in self._descriptors:  # its folder was full, or has gone since
             self._write_base()
 
     def _write_base(self) -> None:
@@ -147,8 +94,11 @@ class Slots:
             self._write_file(name, data)
         except OSError as error:  # a write to a mapping would have killed the process
             self._move_to_spare(error)
-            with suppress(OSError):
+            try:
                 self._write_file(name, data)
+            except OSError:
+                if name in self._descriptors:  # so that a base is written again
+                    os.close(self._descriptors.pop(name))
         if replaced:
             self._release(replaced)
 

@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Callable
 
 from lightning_resilience.comm.control_store import ControlStore
+from lightning_resilience.comm.uplink import NEWS_KEY
 from lightning_resilience.diagnosis.collectives import WaitState
 from lightning_resilience.diagnosis.deadlock import deadlocked_ranks
 
-NEWS_KEY = "news-wait-state"
 # Reading Flight Recorder takes up to 0.2 s, so a rank whose waits are always long tells of them later.
 _SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 6.0
 _TIME_BETWEEN_LOOKS = 0.5

@@ -14,14 +14,14 @@ from lightning_resilience._compat.torch_private import collectives_started
 from lightning_resilience._util.console import say, surviving
 from lightning_resilience.comm.control_store import TICK, ControlStore
 from lightning_resilience.comm.heartbeat import Heartbeat, Pulse
-from lightning_resilience.comm.uplink import Uplink
+from lightning_resilience.comm.uplink import NEWS_KEY, Uplink
 from lightning_resilience.comm.waiting import running_time
 from lightning_resilience.diagnosis.collectives import WaitState
 from lightning_resilience.diagnosis.evidence import Alarm
 from lightning_resilience.diagnosis.stacks import collective_in, in_debugger, users_frame
 from lightning_resilience.watch.collective_hooks import read_wait_state
 from lightning_resilience.watch.collective_log import CollectiveLog
-from lightning_resilience.watch.deadlock_detector import NEWS_KEY, DeadlockDetector
+from lightning_resilience.watch.deadlock_detector import DeadlockDetector
 from lightning_resilience.watch.stack_dumps import cpu_time_of, full_stack, stack_of_thread
 from lightning_resilience.watch.stopwatch import Stopwatch
 

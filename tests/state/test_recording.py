@@ -1,5 +1,6 @@
 import io
 import random
+import resource
 import shutil
 import threading
 
@@ -11,13 +12,15 @@ from torch import nn
 
 from lightning_resilience._util import serialization
 from lightning_resilience.comm.node import Node
+from lightning_resilience.comm.scratch import remove_scratch
 from lightning_resilience.state import rng
 from lightning_resilience.state.buffers import Buffers, unpack_buffers
 from lightning_resilience.state.changes import Changes
 from lightning_resilience.state.gate import UpdateGate
 from lightning_resilience.state.model_state import CopyBudget, Metrics
 from lightning_resilience.state.rng import RandomNumbers
-from lightning_resilience.state.slots import Slot, Slots
+from lightning_resilience.state.slot import Slot
+from lightning_resilience.state.slots import Slots
 from lightning_resilience.state.snapshot import StepSnapshot
 
 
@@ -100,6 +103,27 @@ def test_a_snapshot_keeps_the_provisional_state_that_it_amends(tmp_path):
     step(30, lambda: shutil.rmtree(folder))
     assert read(30) == (False, 30, 1)
     slots.close()
+
+
+def test_a_base_serves_its_steps_across_a_new_one_and_a_folder_that_was_full(tmp_path):
+    def step(serial, base):
+        slots.write_provisional(serial, base, serialization.dumps({"serial": serial}), ())
+        slots.amend(serial, serialization.dumps({}), b"", ())
+
+    slots = Slots(node := Node(tmp_path, {}), 0)
+    old, new = (serialization.dumps({"base": name, "bulk": bytes(9999)}) for name in ("old", "new"))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        node.warn = id  # pytest's capture is a file too
+        step(3, old)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert slots.read(0, 3) is None
+    step(6, old), step(9, new)
+    assert [serialization.loads(slots.read(0, serial).state)["base"] for serial in (6, 9)] == ["old", "new"]
+    slots.close()
+    remove_scratch(tmp_path)
 
 
 def test_buffers_are_recorded_whatever_happens_to_them_between_two_steps():

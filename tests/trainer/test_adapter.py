@@ -12,7 +12,6 @@ class Listener(LoopListener):
     def __init__(self, order, log, raises=None):
         self.order, self.log, self.raises = order, log, raises
 
-    @contextmanager
     def run_stage(self, call):
         self.log.append(self.order)
         try:
@@ -25,6 +24,11 @@ class Listener(LoopListener):
         self.log.append(-self.order)
 
 
+class ListenerWithContext(Listener):
+    run_stage = contextmanager(Listener.run_stage)
+
+
+@pytest.mark.parametrize("kind", [Listener, ListenerWithContext])
 @pytest.mark.parametrize(
     ("method", "inner_error", "outcome", "leaving"),
     [
@@ -33,10 +37,10 @@ class Listener(LoopListener):
         (lambda: 7, KeyError, KeyError, [(1, KeyError)]),
     ],
 )
-def test_listeners_nest_as_with_blocks_would(method, inner_error, outcome, leaving):
+def test_listeners_nest_as_with_blocks_would(kind, method, inner_error, outcome, leaving):
     trainer, log = SimpleNamespace(_run_stage=method), []
     with Patches() as patches:
-        TrainerAdapter(trainer, patches).add(Listener(2, log, inner_error), Listener(1, log))
+        TrainerAdapter(trainer, patches).add(kind(2, log, inner_error), kind(1, log))
         with pytest.raises(outcome) if outcome else nullcontext():
             assert trainer._run_stage() == 7
     assert log == [1, 2, *leaving]
