@@ -1,7 +1,7 @@
 """Ends a rank that has died of an exception without Python's finalization, which takes seconds to free every object."""
 
+import atexit
 import ctypes
-import gc
 import io
 import os
 import sys
@@ -11,18 +11,24 @@ from lightning_resilience.launch.fork_hazards import objects_of
 
 
 def skip_finalization() -> None:
-    """In an exit handler. The others still run: finalization comes after them, and begins with a collection."""
+    """In an exit handler. The others still run."""
     final = getattr(sys, "last_value", None)
     status = final.code if isinstance(final, SystemExit) else 1 if isinstance(final, Exception) else None
+    if isinstance(status, int):
+        atexit.register(id, _Exit(status))
 
-    def leave(phase: str, info: object) -> None:
-        if sys.is_finalizing() and isinstance(status, int):
-            try:
-                _close_files()
-            finally:
-                os._exit(status & 0xFF)
 
-    gc.callbacks.append(leave)
+class _Exit:
+    """`atexit` lets go of it after the last handler. Any later, a frozen thread might hold a file's lock for ever."""
+
+    def __init__(self, status: int) -> None:
+        self._status = status & 0xFF
+
+    def __del__(self) -> None:
+        try:
+            _close_files()
+        finally:
+            os._exit(self._status)
 
 
 def _close_files() -> None:

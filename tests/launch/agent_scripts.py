@@ -162,6 +162,11 @@ def leaves_files_and_objects_behind():
         def __del__(self, touch=(FOLDER / "finalized").touch):
             touch()
 
+    def keep_writing():
+        with open(os.devnull, "wb") as file:
+            while file.write(bytes(2**16)):
+                pass
+
     def open_files(trainer):
         if trainer.global_rank == 1 and first_time():
             main = sys.modules["__main__"]
@@ -169,5 +174,6 @@ def leaves_files_and_objects_behind():
             main.packed = gzip.open(FOLDER / "packed", "wt")  # noqa: SIM115
             main.plain.write("plain"), main.packed.write("packed")
             atexit.register(record, "atexit")
+            threading.Thread(target=keep_writing, daemon=True).start()
 
     fit(callbacks=[At("on_train_start", open_files)])

@@ -45,13 +45,13 @@ def test_the_runs_folder_and_the_seeds_are_the_same_in_each_attempt(job, forks):
     assert not set(first) & set(other)
 
 
-@pytest.mark.long
-def test_a_rank_that_raises_runs_its_exit_handlers_and_closes_its_files_but_frees_no_objects(job):
-    run = job(scripts.leaves_files_and_objects_behind, cold=True, faults=[fault("raise", 1, 8)]).run()
+@pytest.mark.parametrize("cold", [False, True])
+def test_a_rank_that_raises_runs_its_exit_handlers_and_closes_its_files_but_frees_no_objects(job, cold):
+    run = job(scripts.leaves_files_and_objects_behind, cold=cold, faults=[fault("raise", 1, 8)]).run()
     assert (run.status, run.verdicts, len(run.events("atexit", 1))) == (0, [("exception", [1])], 1)
     assert (run.folder / "plain").read_text() == "plain"
     assert gzip.decompress((run.folder / "packed").read_bytes()) == b"packed"
-    assert not (run.folder / "finalized").exists()
+    assert not (run.folder / "finalized").exists() and "Fatal Python error" not in run.output
 
 
 def test_restarts_that_make_progress_do_not_count(job, unbroken):
