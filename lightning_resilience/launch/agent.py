@@ -40,7 +40,7 @@ from lightning_resilience.watch.deadlines import STOCK_TIMEOUT
 
 _LOOPBACK = "127.0.0.1"
 # A look costs a millisecond, which a rank loses where all cores train. A signal or a rank's end cuts a rest short.
-_MONITOR_INTERVAL, _REST_WHILE_CALM = 0.02, 0.3
+_MONITOR_INTERVAL, _REST, _REST_WHILE_CALM = 0.001, 0.02, 0.3
 _TIME_BETWEEN_LOOKS, _MOST_MEMORY = 1.0, 0.9
 _WRITTEN_AT_ONCE, _LONGEST_IN_MEMORY = 64 * 2**20, 30.0
 _RUN_AGAIN = "run the script's start-up again"
@@ -141,7 +141,7 @@ class Agent(SimpleElasticAgent):
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         attempt = self._attempt
         with suppress(queue.Empty):
-            self._wakeups.get(timeout=_REST_WHILE_CALM * attempt.is_calm)
+            self._wakeups.get(timeout=_REST_WHILE_CALM if attempt.is_calm else _REST)
         while self._signals:
             if not self._pass_on(self._signals.popleft()):
                 return self._finish(INTERRUPTED_TWICE)
