@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 HERE = Path(__file__).parent
 PEER_ENVIRONMENT = Path(os.environ.get("PEER_VENV", HERE.parent / ".venv-nvrx"))
@@ -65,7 +67,17 @@ def started(contender, script="trainee.py", **settings):
             try:
                 yield Run(Path(out), process)
             finally:
-                process.terminate()
+                _end(process)
+
+
+def _end(process):
+    """Stock DDP's ranks may wait for each other after a SIGTERM."""
+    if process.poll() is None:
+        job = [leader := psutil.Process(process.pid), *leader.children(recursive=True)]
+        process.terminate()
+        for left in psutil.wait_procs(job, timeout=20)[1]:
+            with suppress(psutil.NoSuchProcess):
+                left.kill()
 
 
 def spread(values, form=".2f"):
