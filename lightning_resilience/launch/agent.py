@@ -159,6 +159,8 @@ class Agent(SimpleElasticAgent):
                 self._server.end_all()
                 return self._restart()
         if not attempt.is_over(exits):
+            if (attempt.stopping or any(exits.values())) and not self._is_asked_to_stop():
+                self._server.stand_by()
             return RunResult(WorkerState.HEALTHY)
         self._run_folder = attempt.link.run_folder() or self._run_folder
         if attempt.result is not None:
@@ -248,6 +250,9 @@ class Agent(SimpleElasticAgent):
         self._server.signal_ranks(number, [0] if number in _FOR_RANK_ZERO else everyone)
         return True
 
+    def _is_asked_to_stop(self) -> bool:
+        return self._terminated or self._attempt.link.was_asked_to_stop() or self._recently_interrupted()
+
     def _recently_interrupted(self) -> bool:
         """A Ctrl-C that the script or a debugger has dealt with is forgotten."""
         if self._interrupted_at is None:
@@ -263,7 +268,7 @@ class Agent(SimpleElasticAgent):
             if resumable:
                 say(resumable)
             return None
-        if self._terminated or self._recently_interrupted():
+        if self._is_asked_to_stop():
             restart, decision = False, f"The job was asked to stop. {resumable}"
         else:
             restart, decision = self._policy.decide(result.failure)

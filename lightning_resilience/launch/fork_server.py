@@ -34,6 +34,10 @@ class ForkServer:
     def start_ranks(self, specs: list[RankSpec], *, leave_templates: bool) -> list[int]:
         return list(self._ask("start", specs, leave_templates))
 
+    def stand_by(self) -> None:
+        """A restart is likely."""
+        self._ask("stand by")
+
     def drop_templates(self) -> bool:
         """So that the next attempt runs the script from its top. False if it would have anyway."""
         return bool(self._ask("drop"))
@@ -118,6 +122,8 @@ class _Server:
             return self._templates.drop()
         if command == "signal":
             self._signal(*arguments)
+        elif command == "stand by":
+            self._templates.stand_by()
         elif command == "end":
             self._end_all()
         return self._ranks if command == "start" else self._exits()

@@ -53,18 +53,22 @@ class Template:
         self._semaphores = [(lock, lock._semlock._get_value()) for lock in locks]
 
     def serve(self, connection: Connection, prepare: Callable[[], None] = lambda: None) -> Any:
-        """In the copy. Returns only in a rank, with what the server has asked for."""
+        """In the copy. Returns only in a rank, with what the server has asked for. `None` asks for a standby."""
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are meant for the script
             connection.send(os.getpid())
             prepare()
             while True:
                 request = connection.recv()
-                if fork_sibling():
-                    connection.send(os.getpid())
-                    connection.close()
-                    self._put_back()
-                    return request
+                until_released, hold = multiprocessing.Pipe(duplex=False)
+                with until_released, hold:
+                    if fork_sibling():
+                        request = _answer(connection, request)
+                        break
+                    hold.close()
+                    until_released.poll(None)  # until then the connection is the fork's
+            self._put_back()
+            return request
         except BaseException:  # the server has let it go, or else runs the script again
             os._exit(0)
 
@@ -85,6 +89,17 @@ class Template:
         for timer, (delay, interval) in zip(_TIMERS, self._timers, strict=True):
             signal.setitimer(timer, delay, interval)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
+
+
+def _answer(connection: Connection, request: Any) -> Any:
+    with connection:
+        if request is None:
+            connection.send(os.getpid())
+            request = connection.recv()
+            while signal.sigtimedwait(signal.valid_signals(), 0):  # they were meant for the last attempt
+                pass
+        connection.send(os.getpid())
+    return request
 
 
 def fork_sibling() -> bool:

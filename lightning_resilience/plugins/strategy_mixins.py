@@ -35,7 +35,7 @@ from lightning_resilience.watch import phases
 from lightning_resilience.watch.lone_save import hinting_if_alone
 from lightning_resilience.watch.timeouts import Timeouts, check_timeouts
 
-_PRELOAD = ["torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks"]
+_PRELOAD = ["torch._dynamo", "torch.distributed.algorithms.ddp_comm_hooks", "torch.utils.serialization"]
 _UNWATCHED = nullcontext()
 
 

@@ -171,6 +171,26 @@ def waits_in_training():
     fit(callbacks=[At("on_train_batch_start", lambda _: gate(), step=4)])
 
 
+def signals_the_standbys(number):
+    def waiting():
+        others = [found for found in psutil.Process().parent().children() if found.pid not in earlier]
+        return [found.pid for found in others if found.io_counters().write_count]  # each tells the server its pid
+
+    def note_start(_):
+        earlier.update(found.pid for found in psutil.Process().parent().children())
+        record("used", value=os.getpid())
+
+    def on_incident(_):
+        while len(pids := waiting()) < 2:
+            time.sleep(0.01)
+        os.kill(pids[0], number)
+        record("standbys", value=pids)
+
+    earlier = set()
+    record("start-up")
+    fit(callbacks=[At("on_train_start", note_start)], callback={"on_incident": on_incident})
+
+
 def raises_system_exit_in_its_handler():
     def fail(_):
         if first_time(f"raise-{RANK}"):

@@ -121,6 +121,13 @@ def test_a_job_whose_template_was_killed_trains_on_and_still_restarts(job, unbro
     assert (run.wait().results(), run.verdicts, start_ups(run)) == (unbroken(run), [("killed", [1])], [2, 2])
 
 
+@pytest.mark.parametrize(("number", "left"), [(signal.SIGUSR1, 2), (signal.SIGKILL, 1)])
+def test_the_next_ranks_are_forked_during_the_save_and_a_signal_to_one_does_no_harm(job, unbroken, number, left):
+    run = job(partial(scripts.signals_the_standbys, number), faults=KILL).run()
+    assert (run.verdicts, start_ups(run), run.results()) == ([("killed", [1])], [1, 1], unbroken(run))
+    assert len({used(run, 0)[1], used(run, 1)[1]} & {*run.events("standbys")[0]["value"]}) == left
+
+
 def test_a_script_that_is_edited_under_a_running_job_goes_on_as_it_was(job, unbroken):
     run = job(scripts.waits_in_training, faults=KILL).start().wait_for("gate").wait_for("gate", rank=1)
     (run.folder / "train.py").write_text("this is no Python\n")
