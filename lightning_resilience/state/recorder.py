@@ -17,7 +17,7 @@ from lightning_resilience.state.snapshot import Moment, SharedState, StepSnapsho
 from lightning_resilience.state.source import RankState, StateSource
 from lightning_resilience.watch.device_queue import DeviceQueue, Event
 
-_LEAST_BYTES = 2**16
+_LEAST_BYTES, _LEAST_PINNED_AT_ONCE = 2**16, 2**20
 _STEPS_ON_ONE_BASE = 100
 
 
@@ -85,8 +85,12 @@ class Staging:
         while self._free:
             if len(memory := self._free.pop()) >= size:
                 return memory
-        self._all.append(torch.empty(max(2 * size, _LEAST_BYTES), dtype=torch.uint8, pin_memory=True))
-        return self._all[-1]
+        # Pinning waits for the device. The spare pieces are for when that falls behind, with more copies under way.
+        piece = max(2 * size, _LEAST_BYTES)
+        self._all.append(torch.empty(max(piece, _LEAST_PINNED_AT_ONCE), dtype=torch.uint8, pin_memory=True))
+        memory, *spares = torch.split(self._all[-1], piece)
+        self._free += spares
+        return memory
 
 
 class _Record(NamedTuple):

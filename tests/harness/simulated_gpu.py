@@ -44,6 +44,7 @@ class Stream:
         self.has_model = self.is_broken = self.has_failed = False
         self.in_copy = self.is_capturing = self.capture_is_broken = False
         self.aborted = threading.Event()
+        self.on_collective = lambda: None
         threading.Thread(target=self._run, daemon=True).start()
 
     def put(self, action):
@@ -308,6 +309,7 @@ def _queue_collective(func, args):
         torch.autograd.Variable._execution_engine.queue_callback(lambda: stream.put(kernel))
     else:
         stream.put(kernel)
+        stream.on_collective()
     if func is torch.ops.c10d.barrier.default:
         stream.wait()
     (future := torch.futures.Future()).set_result(_tensors(args[0]))

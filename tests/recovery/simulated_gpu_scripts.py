@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_resilience.checkpoint import schedule, step_copies
 from tests.harness import simulated_gpu as gpu
 from tests.harness.sharded import Sharded, fit_sharded
-from tests.harness.toy import BATCH_SIZE, At, Points, Toy, first_time, fit, record, wait_until_saved
+from tests.harness.toy import BATCH_SIZE, At, Points, Toy, first_time, fit, gate, record, wait_until_saved
 
 
 def once(action):
@@ -21,6 +21,20 @@ def fit_on_gpu(*callbacks, kind="ddp", **arguments):
     gpu.install()
     arguments = {"callbacks": [gpu.OnDevice(), *callbacks], "max_epochs": 2, "limit_val_batches": 1, **arguments}
     fit(**arguments) if kind == "ddp" else fit_sharded(kind, **arguments)
+
+
+def rank_zero_leads(step):
+    """Holds rank 1 back until rank 0 has queued a collective. An alarm before that would leave nothing to abort."""
+
+    def watch(_):
+        gpu.stream.on_collective = lambda: first_time("collective")
+
+    hook = "on_train_batch_start"
+    return At(hook, watch, 0, step), At(hook, lambda _: gate("happened-collective"), 1, step)
+
+
+def shards_with_a_lead(kind, step):
+    fit_on_gpu(*rank_zero_leads(step), kind=kind)
 
 
 class Plain(Toy):
@@ -49,13 +63,24 @@ def breaks_its_context():
     fit_on_gpu(At("on_train_batch_start", once(gpu.break_context), 0, 8))
 
 
-def counts_drains():
+def counts_drains(*callbacks):
     class Long(Plain):
         def train_dataloader(self):
             return DataLoader(Points(30), BATCH_SIZE)
 
     count = At("on_train_batch_start", lambda _: record("drains", value=gpu.stream.drains))
-    fit_on_gpu(count, model_class=Long, max_epochs=1)
+    fit_on_gpu(count, *callbacks, model_class=Long, max_epochs=1)
+
+
+def counts_drains_of_a_device_that_falls_behind():
+    def keep_up(trainer):
+        if trainer.global_step < 18:
+            gpu.stream.wait()
+
+    released = threading.Event()
+    early = [At(hook, keep_up) for hook in ("on_before_backward", "on_train_batch_end")]
+    late = At("on_train_batch_start", lambda _: gpu.stick(released), step=22)
+    counts_drains(*early, late, At("on_before_optimizer_step", lambda _: released.set(), step=23))
 
 
 def is_released_during_the_save():
@@ -110,7 +135,7 @@ def fills_a_bank(size):
         def on_train_end(self):
             record("done", "bank", self.bank[:6].tolist())
 
-    fit_on_gpu(model_class=Bank, ddp={"buffer_sync": "never"}, limit_val_batches=0)
+    fit_on_gpu(*rank_zero_leads(8), model_class=Bank, ddp={"buffer_sync": "never"}, limit_val_batches=0)
 
 
 def keeps_outputs():

@@ -40,7 +40,7 @@ def test_attributes_on_the_device_come_back(job, unbroken):
 @pytest.mark.parametrize("kind", ["fsdp2", "fsdp"])
 def test_a_sharded_model_loses_no_step_while_its_ranks_live(job, unbroken, kind):
     faults = [fault("raise", 1, 3), fault("hang", 0, 8, "on_before_backward")]
-    run = job(partial(scripts.fit_on_gpu, kind=kind), faults=faults, timeouts=QUICK).run()
+    run = job(partial(scripts.shards_with_a_lead, kind, 3), faults=faults, timeouts=QUICK).run()
     assert_exact(run, unbroken, ("exception", [1]), ("hang", [0]))
     assert run.output.count("the communicator is aborted") == 2
 
@@ -71,9 +71,12 @@ def test_a_rank_whose_context_is_broken_speaks_and_leaves_the_save_to_a_peer(job
     assert "device-side assert" in run.said and "rank 1 saved step 8" in run.said
 
 
-@pytest.mark.parametrize(("ranks", "drains"), [(2, 1), (1, 0)])
-def test_a_step_drains_the_device_once_and_without_peers_never(job, unbroken, ranks, drains):
-    run = job(scripts.counts_drains, use="callback", ranks=ranks).run()
+@pytest.mark.parametrize(
+    ("script", "ranks", "drains"),
+    [(scripts.counts_drains, 2, 1), (scripts.counts_drains_of_a_device_that_falls_behind, 1, 0)],
+)
+def test_a_step_drains_the_device_once_and_without_peers_never(job, unbroken, script, ranks, drains):
+    run = job(script, use="callback", ranks=ranks).run()
     counts = [event["value"] for event in run.events("drains")]
     assert (run.results(), counts[29] - counts[19]) == (unbroken(run), 10 * drains)
 
