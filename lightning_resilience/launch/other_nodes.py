@@ -111,9 +111,11 @@ class OtherNodes:
     def leave(self, status: int, last_words: str, is_interrupted: Callable[[], bool]) -> None:
         patience = _TIME_TO_LEAVE if status else _TIME_TO_FINISH
         if rank := self._rank:
-            if status:
-                self._store.put_once("given-up", json.dumps(Ending(rank.node, status, last_words)).encode())
-            self._store.put(f"left.{rank.node}", b"1")
+            news = {"given-up": json.dumps(Ending(rank.node, status, last_words)).encode()} if status else {}
+            news[f"left.{rank.node}"] = b"1"
+            for _ in polls(_TIME_TO_LEAVE):  # the connection may not be back yet, and the others would wait in vain
+                if all(self._store.put_once(key, value) for key, value in news.items()) or is_interrupted():
+                    break
         elif status and self._serves_store:
             self._store.put_once("given-up", json.dumps(Ending(0, status, is_request=True)).encode())
             patience = _TIME_TO_FINISH
