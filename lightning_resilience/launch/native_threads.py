@@ -5,28 +5,27 @@ import os
 import re
 import threading
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from lightning_resilience.comm.waiting import polls
 
-_RUNTIMES = re.compile(r"(ld|libc|libpthread|libstdc\+\+|libgcc_s|libpython|python)[-.\d]")
-# These make their pools anew in a fork. torch does so only for the one whose threads it gives no name.
-_SURVIVE_A_FORK = re.compile(r"lib(\w*openblas|arrow\b|jemalloc|torch_cpu)")
-_NAMED_BY_TORCH = re.compile(r"pt_|PT|gloo")
+_LIBC = re.compile(r"(ld|libc|libpthread)[-.\d]")
+# These make their pools anew in a fork.
+_SURVIVE_A_FORK = re.compile(r"lib(\w*openblas|arrow\b|jemalloc)")
 _OPENMP, _OMP_PAUSE_HARD = re.compile(r"lib[gi]?omp5?\b"), 2
 _TIME_TO_REST = 1.0
+_WORD, _WORDS_OF_STACK, _WORDS_OF_DESCRIPTOR = 8, 8192, 200
 
 
 class NativeThread(NamedTuple):
     """One that Python does not know of."""
 
     id: int
-    name: str
-    #: The file name of the library that runs in it. Empty if that can't be told.
+    #: The file name of the library that has started it. Empty if that can't be told.
     library: str
+    is_std_thread: bool = False
 
     @property
     def is_tokenizers(self) -> bool:
@@ -37,7 +36,9 @@ class NativeThread(NamedTuple):
         """Whether a fork would miss it."""
         if self.is_tokenizers:  # it goes on without its pool, unless it was told to use it
             return "TOKENIZERS_PARALLELISM" in os.environ and os.environ["TOKENIZERS_PARALLELISM"].lower() != "false"
-        return not _SURVIVE_A_FORK.match(self.library) or _NAMED_BY_TORCH.match(self.name) is not None
+        if self.library.startswith("libtorch_cpu"):  # only its pool in C is made anew, and not the profiler's, say
+            return self.is_std_thread
+        return not _SURVIVE_A_FORK.match(self.library)
 
 
 class _Mapping(NamedTuple):
@@ -68,12 +69,8 @@ def native_threads() -> list[NativeThread]:
     mappings = _mappings() if unknown else []
     for _ in polls(_TIME_TO_REST):  # a pool spins for a while after its work, and a thread that was joined lingers
         for number in unknown - {known.id for known in found.values() if known.library}:
-            try:
-                name = Path(f"/proc/self/task/{number}/comm").read_text().strip()
-            except (FileNotFoundError, ProcessLookupError):
-                found.pop(number, None)
-            else:
-                found[number] = NativeThread(number, name, _library_of(number, mappings))
+            found[number] = _identify(number, mappings)
+        found = {number: found[number] for number in thread_ids() & found.keys()}
         if all(thread.library for thread in found.values()):
             break
     return list(found.values())
@@ -85,18 +82,33 @@ def _mappings() -> list[_Mapping]:
     return [_Mapping(int(start, 16), int(end, 16), is_code, path) for (start, _, end), is_code, path in spans]
 
 
-def _library_of(thread: int, mappings: list[_Mapping]) -> str:
-    """A thread's name is mostly its process's, so go by the outermost return address on its stack."""
-    with suppress(OSError, ValueError, IndexError, StopIteration):
-        pointer = int(Path(f"/proc/self/task/{thread}/syscall").read_text().split()[-2], 16) & ~7
-        stack = next(mapping for mapping in mappings if mapping.start <= pointer < mapping.end)
-        with open("/proc/self/mem", "rb", buffering=0) as memory:
-            words = np.frombuffer(os.pread(memory.fileno(), min(stack.end - pointer, 2**16), pointer), np.uint64)
-        places = {
-            name: inside[-1]
-            for mapping in mappings
-            if mapping.is_code and mapping.path[:1] == "/" and not _RUNTIMES.match(name := Path(mapping.path).name)
-            if len(inside := np.flatnonzero((mapping.start <= words) & (words < mapping.end)))
-        }
-        return max(places, key=places.__getitem__, default="")
-    return ""
+def _identify(thread: int, mappings: list[_Mapping]) -> NativeThread:
+    """By its start routine. Its name is mostly its process's, and its frames hold words of earlier threads."""
+    code = [mapping for mapping in mappings if mapping.is_code]
+    with suppress(OSError, ValueError, IndexError):
+        for routine, argument in pairwise(_descriptor_of(thread)):
+            if routine and (library := _library_at(routine, code)) and not _LIBC.match(library):
+                if not library.startswith("libstdc++"):
+                    return NativeThread(thread, library)
+                virtual_table = _words_at(argument, 1)[0]  # of the object that a `std::thread` runs
+                return NativeThread(thread, _library_at(virtual_table, mappings), is_std_thread=True)
+    return NativeThread(thread, "")
+
+
+def _descriptor_of(thread: int) -> list[int]:
+    """glibc's `struct pthread`, from the thread's id on. It lies above the frames."""
+    pointer = int(Path(f"/proc/self/task/{thread}/syscall").read_text().split()[-2], 16) & -_WORD
+    words = _words_at(pointer, _WORDS_OF_STACK)
+    for place, (word, link) in enumerate(pairwise(words)):
+        if word & 0xFFFF_FFFF == thread and link == pointer + (place + 2) * _WORD:  # its empty list of robust mutexes
+            return words[place : place + _WORDS_OF_DESCRIPTOR]
+    return []
+
+
+def _words_at(address: int, most: int) -> list[int]:
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        return memoryview(os.pread(memory.fileno(), most * _WORD, address)).cast("Q").tolist()
+
+
+def _library_at(address: int, mappings: list[_Mapping]) -> str:
+    return next((Path(mapping.path).name for mapping in mappings if mapping.start <= address < mapping.end), "")
