@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any
 
+from lightning_resilience._util.descriptors import inheritable_files
+
 if TYPE_CHECKING:
     from lightning_resilience._util.processes import ProcessId
     from lightning_resilience.launch.agent_launcher import AgentLauncher
@@ -26,11 +28,12 @@ if TYPE_CHECKING:
 class ProcessState:
     """Only the thread that calls the Trainer writes these, unless a field says otherwise."""
 
-    # How the script was started, as of this package's import. By the time of `fit` it may have changed all three.
+    # How the script was started, as of this package's import. By the time of `fit` it may have changed them.
     arguments: list[str] = field(default_factory=lambda: sys.argv[1:])
     directory: str = field(default_factory=os.getcwd)
     import_path: list[str] = field(default_factory=lambda: sys.path[:])
     random_words: tuple[int, ...] = field(default_factory=lambda: random.getstate()[1])
+    inherited_files: dict[int, str] = field(default_factory=inheritable_files)
     #: In a rank that our agent has forked. Not an environment variable, which the script's children would inherit.
     agent: AgentLauncher | None = None
     #: In such a rank: whether it is a fork of the process that the user started, and what its first call is to do.

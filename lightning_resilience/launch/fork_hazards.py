@@ -1,15 +1,18 @@
 """What a script's start-up may hold that a fork would lack, or would share with the attempts before it."""
 
+import asyncio
 import fcntl
 import gc
 import io
 import multiprocessing
 import os
+import re
 import socket
 import stat
 import struct
 import subprocess
 import sys
+import termios
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,12 +22,16 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from lightning_resilience._util.descriptors import open_files
 from lightning_resilience._util.this_process import PROCESS
+from lightning_resilience.launch.file_locks import has_other_lock
 from lightning_resilience.launch.native_threads import end_openmp_pools, native_threads
 
 #: The `Hazard.key` of a GPU's driver, and the files that it opens as it starts. NVML opens others.
 GPU, GPU_FILES = "gpu", ("/dev/nvidia-uvm", "/dev/kfd")
-_CREDENTIALS = struct.Struct("3i")
+SHARED_MEMORY = "shared memory"
+_CREDENTIALS, _COUNT = struct.Struct("3i"), struct.Struct("i")
+_NAMELESS_SHARED_MEMORY = re.compile(rb" rw.s .* /(dev/zero|SYSV)")
 
 
 class Hazard(NamedTuple):
@@ -40,18 +47,28 @@ def objects_of(*kinds: type) -> list[Any]:
     return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
 
 
-def open_files() -> dict[int, str]:
-    """What each descriptor refers to."""
-    return _links(Path("/proc/self/fd"))
+def own_channels() -> dict[int, str]:
+    """The ends for reading of pipes and socket pairs that have both ends in this process, as a queue's do."""
+    readers, writers = {}, set()
+    for descriptor, target in open_files().items():
+        with suppress(OSError):
+            if target.startswith("socket:") and _is_own_pair(descriptor):
+                readers[descriptor] = target
+                writers.add(target)
+            elif target.startswith("pipe:") and is_read_only(descriptor):
+                readers[descriptor] = target
+            elif target.startswith("pipe:"):
+                writers.add(target)
+    writers -= set(open_files(os.getppid()).values())  # such as the pipe that holds the job slots of `make -j`
+    return {descriptor: target for descriptor, target in readers.items() if target in writers}
 
 
-def _links(folder: Path) -> dict[int, str]:
-    found = {}
-    with suppress(OSError):
-        for name in os.listdir(folder):
-            with suppress(OSError):  # the listing's own
-                found[int(name)] = os.readlink(folder / name)
-    return found
+def is_read_only(descriptor: int) -> bool:
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+
+
+def unread_bytes(channel: int) -> int:
+    return int(_COUNT.unpack(fcntl.ioctl(channel, termios.FIONREAD, bytes(_COUNT.size)))[0])
 
 
 def find_hazard() -> Hazard | None:
@@ -60,7 +77,8 @@ def find_hazard() -> Hazard | None:
         return Hazard("CUDA, once it is initialised", GPU)
     _end_idle_connections()
     end_openmp_pools()
-    return next((hazard for find in (_threads, _processes, _files, _pools) for hazard in find()), None)
+    finders = (_threads, _processes, _files, _pools, _messages, _shared_memory, _event_loop)
+    return next((hazard for find in finders for hazard in find()), None)
 
 
 def _end_idle_connections() -> None:
@@ -121,8 +139,8 @@ def _processes() -> Iterator[Hazard]:
 
 def _files() -> Iterator[Hazard]:
     """A file that is only read gets its offset back, and a log grows on. Of any other, a fork has an outdated view."""
-    files, of_parent = open_files(), set(_links(Path(f"/proc/{os.getppid()}/fd")).values())
-    harmless = {files.get(descriptor) for descriptor in (0, 1, 2)} | of_parent
+    files = open_files()
+    harmless = {files.get(descriptor) for descriptor in (0, 1, 2)} | set(open_files(os.getppid()).values())
     harmless.add(getattr(PROCESS.head_start_log, "name", None))
     for descriptor, target in files.items():
         with suppress(OSError):
@@ -134,13 +152,47 @@ def _files() -> Iterator[Hazard]:
             is_written = stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE != os.O_RDONLY
             if is_written and not (flags & os.O_APPEND or _is_text_log(descriptor)):
                 yield Hazard(f"{target}, which is open for writing", target)
+            if has_other_lock(descriptor):
+                yield Hazard(f"the lock on {target}", target)
+
+
+def _messages() -> Iterator[Hazard]:
+    """Only one attempt would get them."""
+    for channel, target in own_channels().items():
+        if unread_bytes(channel):
+            yield Hazard("a queue or pipe with unread messages", target)
+
+
+def _shared_memory() -> Iterator[Hazard]:
+    """The kinds that have no open file."""
+    if _NAMELESS_SHARED_MEMORY.search(Path("/proc/self/maps").read_bytes()):
+        yield Hazard("shared memory, as `mmap.mmap(-1, size)` makes it", SHARED_MEMORY)
+
+
+def _event_loop() -> Iterator[Hazard]:
+    with suppress(RuntimeError):
+        yield Hazard("the running event loop", asyncio.get_running_loop())
+
+
+def _as_socket(descriptor: int) -> socket.socket:
+    blocks = os.get_blocking(descriptor)
+    found = socket.socket(fileno=os.dup(descriptor))
+    os.set_blocking(descriptor, blocks)  # a default timeout has changed that
+    return found
+
+
+def _peer_of(found: socket.socket) -> int:
+    return int(_CREDENTIALS.unpack(found.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[0])
+
+
+def _is_own_pair(descriptor: int) -> bool:
+    with _as_socket(descriptor) as found:
+        return not found.getpeername() and _peer_of(found) == os.getpid()
 
 
 def _address_of(descriptor: int) -> str | None:
     """None for a socket that leads nowhere outside this process, such as an event loop's own pair."""
-    blocks = os.get_blocking(descriptor)
-    with socket.socket(fileno=os.dup(descriptor)) as found:
-        os.set_blocking(descriptor, blocks)  # a default timeout has changed that
+    with _as_socket(descriptor) as found:
         if found.type != socket.SOCK_STREAM:
             return None
         try:
@@ -148,8 +200,7 @@ def _address_of(descriptor: int) -> str | None:
         except OSError:
             is_listening = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
             return _shown(found.getsockname()) if is_listening else None
-        peer = _CREDENTIALS.unpack(found.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[0]
-        return None if peer in (os.getpid(), os.getppid()) and not address else _shown(address)
+        return None if _peer_of(found) in (os.getpid(), os.getppid()) and not address else _shown(address)
 
 
 def _shown(address: Any) -> str:

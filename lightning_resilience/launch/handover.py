@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,6 +20,7 @@ from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.comm.scratch import make_scratch
 from lightning_resilience.launch import invocation, seeds
 from lightning_resilience.launch.faulty_hosts import strikes_allowed
+from lightning_resilience.launch.file_locks import own_descriptors
 from lightning_resilience.launch.fork_hazards import find_hazard, objects_of
 from lightning_resilience.launch.fork_server import GROUP_SIGNALS
 from lightning_resilience.launch.job import Job
@@ -130,7 +132,10 @@ def _prepare(template: Template, job: Job) -> None:
 
 
 def _command(module: str, job: Job, *others: Connection | int) -> list[str]:
-    """For the `main` of that module, which inherits the connections."""
+    """For the `main` of that module, which inherits the connections, and nothing that the script has opened."""
+    for descriptor in own_descriptors():
+        with suppress(OSError):
+            os.set_inheritable(descriptor, False)
     numbers = [other if isinstance(other, int) else other.fileno() for other in others]
     for other in others:
         if not isinstance(other, int):

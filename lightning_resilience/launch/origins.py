@@ -8,8 +8,9 @@ from typing import Any
 
 import psutil
 
+from lightning_resilience._util.descriptors import open_files
 from lightning_resilience.diagnosis.stacks import Frame, users_frame
-from lightning_resilience.launch.fork_hazards import GPU, GPU_FILES, Hazard, open_files
+from lightning_resilience.launch.fork_hazards import GPU, GPU_FILES, SHARED_MEMORY, Hazard
 from lightning_resilience.launch.native_threads import thread_ids
 from lightning_resilience.watch.stack_dumps import stack_of_thread
 
@@ -65,6 +66,8 @@ class Origins:
                 key = f"socket:[{os.fstat(arguments[0].fileno()).st_ino}]"
             elif event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY:
                 key = os.path.realpath(os.fsdecode(arguments[0]))
+            elif event == "mmap.__new__" and arguments[0] == -1:
+                key = SHARED_MEMORY
             elif event in ("subprocess.Popen", "os.fork"):
                 self._starts.append((_users_line(), psutil.Process().children()))
             if key is not None:

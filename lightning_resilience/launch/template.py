@@ -1,7 +1,6 @@
 """A copy of a rank at its first Trainer call. Each restart forks it, so that the script's start-up runs only once."""
 
 import ctypes
-import fcntl
 import gc
 import io
 import linecache
@@ -22,10 +21,13 @@ from typing import Any
 import torch
 
 from lightning_resilience._util.console import flush_console
+from lightning_resilience._util.descriptors import open_files
 from lightning_resilience._util.processes import die_with_parent
 from lightning_resilience.diagnosis.source import may_be_passed_over
 from lightning_resilience.diagnosis.stacks import is_framework, is_installed, is_scripts_top
-from lightning_resilience.launch.fork_hazards import objects_of, open_files
+from lightning_resilience.launch.file_locks import has_shared_flock, lock_again, own_descriptors, reopen
+from lightning_resilience.launch.fork_hazards import is_read_only, objects_of, own_channels, unread_bytes
+from lightning_resilience.launch.fork_repairs import find_repairs
 from lightning_resilience.launch.native_threads import native_threads
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
@@ -41,14 +43,15 @@ class Template:
         self._random, self._threads = random.getstate(), torch.get_num_threads()
         self._signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self._timers = [signal.getitimer(timer) for timer in _TIMERS]
-        self._pools = native_threads()
+        self._pools, self._pid, self._channels = native_threads(), os.getpid(), own_channels()
+        self._locked = list(filter(has_shared_flock, own_descriptors()))
 
     def take_stock(self) -> None:
         """The slow part. It may follow the copy if the original runs no more of the script."""
         _flush_files()
         _pin_sources()
         gc.collect()  # or a fork's first full collection would come early, and copy the pages of all objects
-        self._offsets = _offsets_of_inputs()
+        self._offsets, self._repairs = _offsets_of_inputs(), list(find_repairs(self._pid))
         locks = objects_of(multiprocessing.synchronize.SemLock)
         self._semaphores = [(lock, lock._semlock._get_value()) for lock in locks]
 
@@ -58,19 +61,22 @@ class Template:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are meant for the script
             connection.send(os.getpid())
             prepare()
+            for descriptor in self._locked:
+                reopen(descriptor)
             while True:
                 request = connection.recv()
                 until_released, hold = multiprocessing.Pipe(duplex=False)
                 with until_released, hold:
                     if fork_sibling():
-                        request = _answer(connection, request)
+                        request = _answer(connection, request, hold)
                         break
                     hold.close()
+                    until_released.recv_bytes()  # fails if the fork has died first, so that the server waits no more
                     until_released.poll(None)  # until then the connection is the fork's
-            self._put_back()
-            return request
         except BaseException:  # the server has let it go, or else runs the script again
             os._exit(0)
+        self._put_back()
+        return request
 
     def _put_back(self) -> None:
         random.setstate(self._random)  # Python seeds it anew in a fork
@@ -79,8 +85,15 @@ class Template:
             torch.set_num_threads(self._threads)
         if any(thread.is_tokenizers for thread in self._pools):
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        for descriptor in self._locked:
+            lock_again(descriptor)
         for descriptor, offset in self._offsets.items():
             os.lseek(descriptor, offset, os.SEEK_SET)
+        for channel in self._channels:  # an earlier attempt may have left messages there
+            while unread := unread_bytes(channel):
+                os.read(channel, unread)
+        for repair in self._repairs:
+            repair()
         libc = ctypes.CDLL(None)
         for lock, value in self._semaphores:  # a rank may have died with tqdm's, say
             change = value - lock._semlock._get_value()
@@ -91,14 +104,16 @@ class Template:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
 
 
-def _answer(connection: Connection, request: Any) -> Any:
+def _answer(connection: Connection, request: Any, to_template: Connection) -> Any:
     with connection:
+        connection.send(os.getpid())
+        with suppress(OSError):  # it was killed since
+            to_template.send_bytes(b"answered")
         if request is None:
-            connection.send(os.getpid())
             request = connection.recv()
             while signal.sigtimedwait(signal.valid_signals(), 0):  # they were meant for the last attempt
                 pass
-        connection.send(os.getpid())
+            connection.send(os.getpid())
     return request
 
 
@@ -163,7 +178,6 @@ def _offsets_of_inputs() -> dict[int, int]:
     offsets = {}
     for descriptor in open_files().keys() - {0}:
         with suppress(OSError):
-            is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-            if is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode):
+            if is_read_only(descriptor) and stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFREG, stat.S_IFDIR):
                 offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
     return offsets

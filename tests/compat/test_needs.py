@@ -31,7 +31,7 @@ NEVER_REQUIRED = {
     *("_val_check_time_interval", "_inter_node_pg", "_get_file_writer", "_checkpoint_wrapped_module", "_orig_mod"),
     *("_snapshot", "_worker_snapshots", "_pytest", "_single", "_call_", "_all_gather_base", "_hparams_name"),
     *("_sampler_list", "_hparams", "_fsdp", "_is_fsdp", "_flat_param", "_dataloader", "_cached_frozen_trial"),
-    *("_extra_state", "_fields", "_seed_seq", "_is_spike"),
+    *("_extra_state", "_fields", "_seed_seq", "_is_spike", "_is_stopped", "_parent_pid", "_initialized"),
 }
 
 

@@ -1,8 +1,11 @@
 """The training scripts of `test_templates.py`."""
 
+import asyncio
 import atexit
+import fcntl
 import gzip
 import io
+import mmap
 import multiprocessing
 import os
 import random
@@ -10,8 +13,10 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -87,6 +92,95 @@ def shares_things_with_its_forks():
     fit_using(work)
 
 
+def leaves_messages_behind():
+    queue, (ours, theirs) = multiprocessing.Queue(), multiprocessing.Pipe()
+
+    def work():
+        found = [queue.empty(), not ours.poll()]
+        queue.put("from an earlier attempt")
+        theirs.send("from an earlier attempt")
+        while queue.empty():  # its thread writes it
+            time.sleep(0.01)
+        return found
+
+    fit_using(work)
+
+
+def lists_a_folder_lazily():
+    (folder := FOLDER / f"shards-{RANK}").mkdir()
+    (folder / "first").touch()
+    entries = os.scandir(folder)
+    fit_using(lambda: [entry.name for entry in entries])
+
+
+def watches_its_own_process():
+    this, parent = psutil.Process(), psutil.Process().parent()
+    pid_of_parent = parent.pid
+    fit_using(lambda: [this.pid == os.getpid(), this.is_running(), parent.pid == pid_of_parent])
+
+
+def starts_its_helpers_in_a_hook():
+    done = threading.Event()
+    thread, process = threading.Thread(target=done.wait), multiprocessing.get_context("fork").Process(target=int)
+
+    def work():
+        process.start()
+        process.join()
+        thread.start()
+        is_alive = thread.is_alive()
+        done.set()
+        thread.join()
+        return [is_alive, process.exitcode]
+
+    fit_using(work)
+
+
+def trains_within_an_mlflow_run():
+    import mlflow
+
+    mlflow.set_tracking_uri(f"file:{FOLDER}/mlruns-{RANK}")
+    with mlflow.start_run() as run:
+        fit_using(lambda: mlflow.log_metric("attempt", 1) or mlflow.active_run().info.run_id == run.info.run_id)
+    record("runs", value=[found.info.status for found in mlflow.search_runs(output_format="list")])
+
+
+def loses_a_fork_as_it_starts():
+    def in_fork():
+        forks.append(os.getpid())
+        if RANK == 1 and len(forks) == 4 and first_time("lost"):  # the template and a rank are each forked twice
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    forks = []
+    os.register_at_fork(after_in_child=in_fork)
+    fit_using(int)
+
+
+def reads_a_file_that_it_writes_afterwards():
+    import h5py
+
+    def is_locked():
+        with open(path) as other:
+            try:
+                fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    with h5py.File(path := FOLDER / f"data-{RANK}.h5", "w") as file:
+        file["x"] = [7]
+    with h5py.File(path) as file:
+        fit_using(lambda: [int(file["x"][0]), is_locked()])
+    with h5py.File(path, "a") as file:
+        file["predictions"] = [1]
+
+
+def holds_an_hdf5_file_for_writing():
+    import h5py
+
+    with h5py.File(FOLDER / f"predictions-{RANK}.h5", "w") as file:
+        fit_using(lambda: len(file.create_dataset("x", data=[7])))
+
+
 def draws_in_setup():
     def draw(_):
         record("used", value=[random.random(), np.random.rand(), torch.rand(1).item()])
@@ -136,6 +230,46 @@ def holds_a_process():
 def holds_a_socket():
     listener = socket.create_server(("127.0.0.1", 0))
     fit_using(lambda: int(listener.fileno() > 0))
+
+
+def holds_messages():
+    shards = multiprocessing.SimpleQueue()
+    shards.put(1)
+    fit_using(shards.get)
+
+
+def holds_shared_memory():
+    counter = mmap.mmap(-1, 1)
+
+    def count():
+        counter[0] += 1
+        return counter[0]
+
+    fit_using(count)
+
+
+def holds_an_event_loop():
+    async def main():
+        fit_using(lambda: int(asyncio.get_running_loop().is_running()))
+        await asyncio.sleep(0.001)
+
+    asyncio.run(main())
+
+
+def holds_a_lock(take=fcntl.lockf):
+    with open(FOLDER / f"lock-{RANK}", "w") as lock:
+        take(lock, fcntl.LOCK_EX)
+        fit_using(lambda: Path(f"/proc/self/fdinfo/{lock.fileno()}").read_text().count("lock:"))
+
+
+def holds_an_exclusive_flock():
+    holds_a_lock(fcntl.flock)
+
+
+def has_used_the_profiler():
+    with torch.profiler.profile():
+        torch.ones(1)
+    fit_using(lambda: 1)
 
 
 def holds_a_compressed_log():

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import psutil
@@ -53,6 +55,29 @@ def test_offsets_locks_and_alarms_are_as_the_start_up_left_them_and_a_log_grows_
         assert (run.folder / f"log-{rank}").read_text() == "header\nbegan\nbegan\n"
 
 
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        (scripts.leaves_messages_behind, [True, True]),
+        (scripts.lists_a_folder_lazily, ["first"]),
+        (scripts.reads_a_file_that_it_writes_afterwards, [7, True]),
+        (scripts.watches_its_own_process, [True, True, True]),
+        (scripts.starts_its_helpers_in_a_hook, [True, 0]),
+    ],
+)
+def test_each_fork_finds_what_the_start_up_has_opened_as_the_first_did(job, script, expected):
+    run = job(script, faults=KILL).run()
+    assert (run.status, run.attempts, start_ups(run)) == (0, 2, [1, 1])
+    assert used(run, 0) == used(run, 1) == [expected] * 2
+
+
+def test_the_mlflow_run_that_the_script_has_started_stays_the_active_one(job):
+    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
+    run = job(scripts.trains_within_an_mlflow_run, faults=[fault("raise", 0, 8)], env=quiet).run()
+    assert (run.status, start_ups(run), used(run, 0), used(run, 1)) == (0, [1, 1], [True] * 2, [True] * 2)
+    assert [event["value"] for event in run.events("runs", None)] == [["FINISHED"]] * 2
+
+
 def test_unseeded_generators_go_on_from_the_same_place_in_each_fork(job):
     run = job(scripts.draws_in_setup, unseeded=True, faults=KILL).run()
     (first, again), (other, other_again) = used(run, 0), used(run, 1)
@@ -77,6 +102,12 @@ def test_work_on_rank_zero_before_fit_is_done_once_for_all_ranks_and_attempts(jo
         (scripts.holds_a_thread, "the thread 'ThreadPoolExecutor", "pool.submit(int).result()"),
         (scripts.holds_a_process, "the child process 'sleep'", "Popen"),
         (scripts.holds_a_socket, "the socket for 127.0.0.1:", "create_server"),
+        (scripts.holds_messages, "a queue or pipe with unread messages", None),
+        (scripts.holds_shared_memory, "shared memory", "mmap.mmap("),
+        (scripts.holds_an_event_loop, "the running event loop", None),
+        (scripts.has_used_the_profiler, "the threads of libtorch", None),
+        (scripts.holds_an_exclusive_flock, "the lock on /", None),
+        (scripts.holds_a_lock, "the lock on /", "with open("),
         (scripts.holds_a_compressed_log, ".gz, which is open for writing", "gzip.open"),
         (scripts.holds_a_native_pool, "the threads of lib", None),
     ],
@@ -89,10 +120,25 @@ def test_where_a_fork_is_unsafe_the_script_runs_again_and_its_line_is_named_once
     assert line is None or f"at {place(script, line)} " in said
 
 
+@pytest.mark.long
+def test_the_agent_does_not_keep_the_lock_of_a_native_librarys_file(job):
+    run = job(scripts.holds_an_hdf5_file_for_writing, cold=True, faults=KILL).run()  # for a real `exec`
+    assert (run.status, start_ups(run), used(run)) == (0, [3, 2], [1, 1])
+    assert ".h5, which is open for writing" in run.said
+
+
 def test_a_hazard_on_one_rank_has_all_run_the_script_again_side_by_side(job):
     run = job(scripts.holds_a_thread_on_rank_one, faults=KILL).run()
     assert (run.status, start_ups(run), run.said.count(AGAIN)) == (0, [2, 2], 1)
     assert used(run, 0) == used(run, 1) and len(set(used(run))) == 2
+
+
+def test_an_inherited_pipe_is_not_the_scripts_own():
+    reader, writer = os.pipe()  # as `make -j` hands down its job slots
+    with open(reader, "rb"), open(writer, "wb"):
+        assert reader in fork_hazards.own_channels()
+        code = f"import {fork_hazards.__name__} as hazards; print(hazards.own_channels())"
+        assert subprocess.check_output([sys.executable, "-c", code], pass_fds=[reader, writer], text=True) == "{}\n"
 
 
 def test_an_initialised_gpu_is_a_hazard(monkeypatch):
@@ -119,6 +165,11 @@ def test_a_job_whose_template_was_killed_trains_on_and_still_restarts(job, unbro
     os.kill(templates[0].pid, signal.SIGKILL)
     run.open_gate()
     assert (run.wait().results(), run.verdicts, start_ups(run)) == (unbroken(run), [("killed", [1])], [2, 2])
+
+
+def test_a_fork_that_dies_before_it_has_answered_is_not_waited_for(job, unbroken):
+    run = job(scripts.loses_a_fork_as_it_starts, faults=KILL).run()
+    assert (run.verdicts, start_ups(run), run.results()) == ([("killed", [1])], [2, 2], unbroken(run))
 
 
 @pytest.mark.parametrize(("number", "left"), [(signal.SIGUSR1, 2), (signal.SIGKILL, 1)])
