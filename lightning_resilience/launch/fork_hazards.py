@@ -25,7 +25,7 @@ import torch
 from lightning_resilience._util.descriptors import open_files
 from lightning_resilience._util.this_process import PROCESS
 from lightning_resilience.launch.file_locks import has_other_lock
-from lightning_resilience.launch.native_threads import end_openmp_pools, native_threads
+from lightning_resilience.launch.native_threads import needed_threads
 
 #: The `Hazard.key` of a GPU's driver, and the files that it opens as it starts. NVML opens others.
 GPU, GPU_FILES = "gpu", ("/dev/nvidia-uvm", "/dev/kfd")
@@ -76,8 +76,7 @@ def find_hazard() -> Hazard | None:
     if torch.cuda.is_initialized() or set(GPU_FILES) & set(open_files().values()):
         return Hazard("CUDA, once it is initialised", GPU)
     _end_idle_connections()
-    end_openmp_pools()
-    finders = (_threads, _processes, _files, _pools, _messages, _shared_memory, _event_loop)
+    finders = (_threads, _pools, _processes, _files, _messages, _shared_memory, _event_loop)
     return next((hazard for find in finders for hazard in find()), None)
 
 
@@ -118,10 +117,9 @@ def _threads() -> Iterator[Hazard]:
 
 
 def _pools() -> Iterator[Hazard]:
-    for thread in native_threads():
-        if thread.is_needed:
-            whose = "tokenizers, with TOKENIZERS_PARALLELISM set" if thread.is_tokenizers else thread.library
-            yield Hazard(f"the threads of {whose or 'a native library'}", thread.id)
+    for thread in needed_threads():
+        whose = "tokenizers, with TOKENIZERS_PARALLELISM set" if thread.is_tokenizers else thread.library
+        yield Hazard(f"the threads of {whose or 'a native library'}", thread.id)
 
 
 def _processes() -> Iterator[Hazard]:

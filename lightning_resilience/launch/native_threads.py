@@ -54,7 +54,16 @@ def thread_ids() -> set[int]:
     return set(map(int, os.listdir("/proc/self/task")))
 
 
-def end_openmp_pools() -> None:
+def needed_threads() -> list[NativeThread]:
+    """Those that a fork would miss. Python must have no other thread that may have used OpenMP."""
+    known = [thread for thread in native_threads() if thread.library and not _OPENMP.match(thread.library)]
+    if needed := [thread for thread in known if thread.is_needed]:
+        return needed  # LLVM's OpenMP crashes if it is ended while another thread that has used it is alive
+    _end_openmp_pools()
+    return [thread for thread in native_threads() if thread.is_needed]
+
+
+def _end_openmp_pools() -> None:
     """They start again when needed. In a fork GNU's would hang, and LLVM's would crash the exit. Wheels bring more."""
     for path in {mapping.path for mapping in _mappings() if _OPENMP.match(Path(mapping.path).name)}:
         with suppress(OSError, AttributeError):  # older than GCC 9

@@ -210,6 +210,7 @@ def works_on_rank_zero():
 def holds_a_thread():
     pool = ThreadPoolExecutor(1)
     pool.submit(int).result()
+    pool.submit(torch.ones(10**6).exp).result()  # OpenMP now knows that thread
     fit_using(lambda: pool.submit(int, 1).result())
 
 
