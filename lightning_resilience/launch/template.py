@@ -4,7 +4,7 @@ import ctypes
 import gc
 import io
 import linecache
-import multiprocessing.synchronize
+import multiprocessing
 import os
 import random
 import signal
@@ -52,8 +52,6 @@ class Template:
         _pin_sources()
         gc.collect()  # or a fork's first full collection would come early, and copy the pages of all objects
         self._offsets, self._repairs = _offsets_of_inputs(), list(find_repairs(self._pid))
-        locks = objects_of(multiprocessing.synchronize.SemLock)
-        self._semaphores = [(lock, lock._semlock._get_value()) for lock in locks]
 
     def serve(self, connection: Connection, prepare: Callable[[], None] = lambda: None) -> Any:
         """In the copy. Returns only in a rank, with what the server has asked for. `None` asks for a standby."""
@@ -94,11 +92,6 @@ class Template:
                 os.read(channel, unread)
         for repair in self._repairs:
             repair()
-        libc = ctypes.CDLL(None)
-        for lock, value in self._semaphores:  # a rank may have died with tqdm's, say
-            change = value - lock._semlock._get_value()
-            for _ in range(abs(change)):
-                (libc.sem_post if change > 0 else libc.sem_trywait)(ctypes.c_void_p(lock._semlock.handle))
         for timer, (delay, interval) in zip(_TIMERS, self._timers, strict=True):
             signal.setitimer(timer, delay, interval)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
