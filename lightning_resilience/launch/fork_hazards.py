@@ -47,6 +47,10 @@ def objects_of(*kinds: type) -> list[Any]:
     return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
 
 
+def _parents_files() -> set[str]:
+    return set(open_files(os.getppid()).values())
+
+
 def own_channels() -> dict[int, str]:
     """The ends for reading of pipes and socket pairs that have both ends in this process, as a queue's do."""
     readers, writers = {}, set()
@@ -59,7 +63,7 @@ def own_channels() -> dict[int, str]:
                 readers[descriptor] = target
             elif target.startswith("pipe:"):
                 writers.add(target)
-    writers -= set(open_files(os.getppid()).values())  # such as the pipe that holds the job slots of `make -j`
+    writers -= _parents_files()  # such as the pipe that holds the job slots of `make -j`
     return {descriptor: target for descriptor, target in readers.items() if target in writers}
 
 
@@ -138,7 +142,7 @@ def _processes() -> Iterator[Hazard]:
 def _files() -> Iterator[Hazard]:
     """A file that is only read gets its offset back, and a log grows on. Of any other, a fork has an outdated view."""
     files = open_files()
-    harmless = {files.get(descriptor) for descriptor in (0, 1, 2)} | set(open_files(os.getppid()).values())
+    harmless = {files.get(descriptor) for descriptor in (0, 1, 2)} | _parents_files()
     harmless.add(getattr(PROCESS.head_start_log, "name", None))
     for descriptor, target in files.items():
         with suppress(OSError):
@@ -147,7 +151,7 @@ def _files() -> Iterator[Hazard]:
                 continue
             if stat.S_ISSOCK(status.st_mode) and (address := _address_of(descriptor)) is not None:
                 yield Hazard(f"the socket for {address}", target)
-            is_written = stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE != os.O_RDONLY
+            is_written = stat.S_ISREG(status.st_mode) and not is_read_only(descriptor)
             if is_written and not (flags & os.O_APPEND or _is_text_log(descriptor)):
                 yield Hazard(f"{target}, which is open for writing", target)
             if has_other_lock(descriptor):
